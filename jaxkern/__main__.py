@@ -1,0 +1,98 @@
+"""Says which backend each op takes on this machine and why, and checks it against its reference."""
+
+import argparse
+import importlib.metadata
+import logging
+import logging.handlers
+import platform
+import sys
+import typing
+from collections.abc import Callable
+from functools import partial
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+from jaxkern import optim
+from jaxkern._runtime.backend import Backend, requested
+from jaxkern.testing import assert_matches_reference
+
+
+def _checks(rows: int) -> dict[str, Callable[[], None]]:
+    """Small inputs that reach each way of laying out a row: narrow, unaligned, and across a cluster."""
+    rng = np.random.default_rng(0)
+
+    def normal(*shape: int) -> np.ndarray:
+        return rng.standard_normal(shape, np.float32)
+
+    def words(*shape: int) -> np.ndarray:
+        return rng.integers(-(2**31), 2**31, shape, np.int32)
+
+    def adam() -> None:
+        params, grads = ([normal(rows, 33), normal(5)] for _ in range(2))
+        ours, reference = (optim.adamw(0.1, eps=0.1, max_grad_norm=1.0, backend=name) for name in (None, "xla"))
+        results = (jax.jit(partial(optim.step, tx))(grads, tx.init(params), params)[0] for tx in (ours, reference))
+        jax.tree.map(partial(np.testing.assert_allclose, rtol=2e-6, atol=2e-6), *results)
+
+    x, wide, heads = normal(rows, 768).astype(jnp.bfloat16), normal(rows // 8 + 1, 8197), normal(2, rows, 3, 64)
+    calls: list[tuple[typing.Any, ...]] = [
+        (jk.layer_norm, wide, normal(8197), normal(8197)),
+        (jk.rms_norm, x, normal(768)),
+        (jk.add_layer_norm, x, normal(rows, 768), normal(768), normal(768)),
+        (jk.add_rms_norm, x, x[::-1], normal(768)),
+        (jk.rope, heads, np.arange(rows) + 10**6),
+        (jk.apply_rope, heads, normal(rows, 32), normal(rows, 32)),
+        (jk.rms_norm_rope, heads, normal(64)),
+        (jk.softmax, wide),
+        (jk.log_softmax, x),
+        (jk.cross_entropy, wide, np.arange(len(wide))),
+        (jk.argmax, wide),
+        (jk.row_sum, x),
+        (jk.col_sum, x),
+        (jk.dequantize_awq, words(64, 16), normal(2, 128).astype(np.float16), words(2, 16)),
+    ]
+    return {call[0].__name__: partial(assert_matches_reference, *call) for call in calls} | {"optim.adamw": adam}
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(prog="python -m jaxkern", description=__doc__)
+    parser.add_argument("--backend", choices=typing.get_args(Backend), help="default: JAXKERN_BACKEND, or auto")
+    try:
+        backend = requested(parser.parse_args().backend)
+    except ValueError as error:
+        parser.error(str(error))
+
+    versions = [f"Python {platform.python_version()}"]
+    for package in ("jaxkern", "jax", "jaxlib", "flax", "optax"):
+        try:
+            versions.append(f"{package} {importlib.metadata.version(package)}")
+        except importlib.metadata.PackageNotFoundError:
+            versions.append(f"{package} (not installed)")
+    device = jax.local_devices()[0]
+    capability = f", compute capability {device.compute_capability}" if device.platform == "gpu" else ""
+    print(f"{', '.join(versions)}\n{jax.local_device_count()} x {device.device_kind}{capability}\n")
+
+    log, choices = logging.getLogger("jaxkern"), logging.handlers.BufferingHandler(sys.maxsize)
+    log.addHandler(choices)
+    log.setLevel(logging.DEBUG)
+    log.propagate = False
+    failures = 0
+    for name, check in _checks(rows=2311 if device.platform == "gpu" and backend != "interpret" else 11).items():
+        choices.flush()
+        try:
+            with jk.use_backend(backend):
+                check()
+            verdict = "ok"
+        except Exception as error:  # Whatever goes wrong on an untried card belongs in the report.
+            failures += 1
+            verdict = f"FAILED ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
+        choice = choices.buffer[0].getMessage().split(": ", 1)[1] if choices.buffer else "no backend"
+        print(f"{name:<16}{verdict}: {choice}", flush=True)
+    print(f"\n{failures} failed." if failures else "\nEvery op matches its reference.")
+    return int(failures > 0)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

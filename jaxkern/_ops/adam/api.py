@@ -1,0 +1,200 @@
+"""The public optimizers."""
+
+import functools
+from typing import Any
+
+import optax
+from jax.typing import ArrayLike, DTypeLike
+
+from jaxkern._ops.adam import clipping
+from jaxkern._ops.adam.host import HostAdam
+from jaxkern._ops.adam.transformation import Adam, OnePassUpdate, as_optax
+from jaxkern._runtime.backend import Backend
+
+
+def scale_by_adam(
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: DTypeLike | None = None,
+    bias_correction: bool = True,
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+    backend: Backend | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.scale_by_adam`: Adam's direction, with no learning rate. See `adamw` for the arguments.
+
+    >>> import jax.numpy as jnp, jaxkern.optim
+    >>> tx = jaxkern.optim.scale_by_adam()
+    >>> tx.update(jnp.array([3.0, -0.5]), tx.init(jnp.zeros(2)))[0].round(3).tolist()
+    [1.0, -1.0]
+    """
+    return as_optax(Adam(**locals()))
+
+
+def adam(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: DTypeLike | None = None,
+    bias_correction: bool = True,
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+    master_weights: bool = False,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adam`: `adamw` without weight decay.
+
+    >>> import jax.numpy as jnp, jaxkern.optim
+    >>> tx, params = jaxkern.optim.adam(0.5), jnp.zeros(2)
+    >>> tx.update(jnp.array([3.0, -0.5]), tx.init(params))[0].round(3).tolist()
+    [-0.5, 0.5]
+    """
+    return as_optax(Adam(**locals()))
+
+
+def adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: DTypeLike | None = None,
+    bias_correction: bool = True,
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+    master_weights: bool = False,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`optax.adamw`, computed in float32 whatever the dtypes. At step t, from 1:
+
+        mu = b1 * mu + (1 - b1) * g
+        nu = b2 * nu + (1 - b2) * g**2
+        direction = (mu / (1 - b1**t)) / (sqrt(nu / (1 - b2**t) + eps_root) + eps)
+        update = -learning_rate * (direction + weight_decay * param)
+
+    The arguments up to `nesterov` are optax's. `update` and `step` also take `loss_scale=`, by which
+    they divide the gradients first.
+
+    Args:
+        nu_dtype: Of the second moment; the parameter's by default. In 16 bits it stalls.
+        bias_correction: False drops the divisions by `1 - b**t`.
+        max_grad_norm: Clips the gradients as `optax.clip_by_global_norm` does.
+        skip_nonfinite: If the gradients' norm is NaN or infinite, changes nothing and counts the skip.
+        master_weights: Keeps and updates a float32 copy of each 16-bit parameter.
+        stochastic_rounding: Rounds bfloat16 parameters and moments up or down at random, without bias.
+        seed: An integer for `stochastic_rounding`; 0 by default.
+        backend: Overrides `use_backend` and `JAXKERN_BACKEND`.
+
+    >>> import jax.numpy as jnp, optax, jaxkern.optim
+    >>> tx, params = jaxkern.optim.adamw(0.5, weight_decay=0.5, max_grad_norm=1.0), jnp.ones(2)
+    >>> params, state = jaxkern.optim.step(tx, jnp.array([3.0, -4.0]), tx.init(params), params)
+    >>> params.round(3).tolist(), optax.tree.get(state, "grad_norm").item()
+    ([0.25, 1.25], 5.0)
+    """
+    return as_optax(Adam(**locals()))
+
+
+def cpu_adamw(
+    learning_rate: optax.ScalarOrSchedule,
+    b1: ArrayLike = 0.9,
+    b2: ArrayLike = 0.999,
+    eps: ArrayLike = 1e-8,
+    eps_root: ArrayLike = 0.0,
+    mu_dtype: DTypeLike | None = None,
+    weight_decay: optax.ScalarOrSchedule = 1e-4,
+    mask: Any = None,
+    *,
+    nesterov: bool = False,
+    nu_dtype: DTypeLike | None = None,
+    bias_correction: bool = True,
+    max_grad_norm: ArrayLike | None = None,
+    skip_nonfinite: bool = False,
+    master_weights: bool = False,
+    stochastic_rounding: bool = False,
+    seed: ArrayLike | None = None,
+    backend: Backend | None = None,
+) -> optax.GradientTransformationExtraArgs:
+    """`adamw` with the moments and master weights in pinned host memory, for state that does not fit the GPU.
+
+    Each step streams them through the GPU kernel, so it takes as long as the link to the host needs.
+    The state of a parameter with more than 2**24 elements is stored as pieces of its first axis.
+
+    >>> import jax.numpy as jnp, jaxkern.optim
+    >>> tx, params = jaxkern.optim.cpu_adamw(0.5, weight_decay=0.0), jnp.ones(2)
+    >>> params, state = jaxkern.optim.step(tx, params, tx.init(params), params)
+    >>> params.round(3).tolist(), state[0].mu.sharding.memory_kind
+    ([0.5, 0.5], 'pinned_host')
+    """
+    return as_optax(HostAdam(**locals()))
+
+
+def chain(*args: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
+    """`optax.chain`, which keeps `step`'s one-pass path if the last link has one.
+
+    An `optax.clip_by_global_norm` just before our Adam becomes part of that pass.
+
+    >>> import jax.numpy as jnp, optax, jaxkern.optim
+    >>> tx = jaxkern.optim.chain(optax.add_decayed_weights(0.1), jaxkern.optim.adam(0.5))  # L2 decay
+    >>> params = jnp.ones(2)
+    >>> jaxkern.optim.step(tx, jnp.zeros(2), tx.init(params), params)[0].round(3).tolist()
+    [0.5, 0.5]
+    """
+    whole = optax.chain(*args)
+    last = args[-1].update
+    if not isinstance(last, OnePassUpdate):
+        return whole
+    limit = clipping.limit_of(args[-2]) if last.adam and len(args) > 1 else None
+
+    def one_pass(grads: Any, state: Any, params: Any, *, apply: bool, **extra_args: Any) -> tuple[Any, Any]:
+        if len(state) != len(args):
+            raise ValueError(f"opt_state must have one part for each of the {len(args)} links; got {len(state)}")
+        links, finish = args[:-1], functools.partial(last.step, **extra_args)
+        if apply and last.adam and limit is not None:
+            links = (*args[:-2], optax.identity())
+            finish = functools.partial(last.adam.step, loss_scale=extra_args.get("loss_scale"), clip_first=limit)
+        earlier = ()
+        if links:
+            grads, earlier = optax.chain(*links).update(grads, state[:-1], params, **extra_args)
+        result, own = finish(grads, state[-1], params, apply=apply)
+        return result, (*earlier, own)
+
+    return optax.GradientTransformationExtraArgs(whole.init, OnePassUpdate(one_pass))
+
+
+def step(
+    tx: optax.GradientTransformation, grads: Any, opt_state: Any, params: Any, **extra_args: Any
+) -> tuple[Any, Any]:
+    """Returns the new `(params, opt_state)`: in one pass where `tx` offers it, else by `update` and `apply_updates`.
+
+    The one pass writes in place. Donate `params` and `opt_state` to the enclosing `jax.jit`, or XLA
+    has to copy them first. jit pairs donated arguments with results by their order, so the jitted
+    function must return them in the order in which it takes them.
+
+    >>> import jax.numpy as jnp, optax, jaxkern.optim
+    >>> tx, params = optax.sgd(0.5), jnp.ones(2)
+    >>> jaxkern.optim.step(tx, jnp.ones(2), tx.init(params), params)[0].tolist()
+    [0.5, 0.5]
+    """
+    if isinstance(tx.update, OnePassUpdate):
+        return tx.update.step(grads, opt_state, params, apply=True, **extra_args)
+    updates, opt_state = tx.update(grads, opt_state, params, **extra_args)
+    return optax.apply_updates(params, updates), opt_state

@@ -1,0 +1,109 @@
+"""Adam with its state in host memory, streamed through the GPU kernel a piece at a time."""
+
+import dataclasses
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._ops.adam import launches
+from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
+from jaxkern._ops.adam.transformation import Adam
+from jaxkern._ops.adam.trees import Pieces
+
+# Elements in a piece. Three pieces are on the GPU at once: arriving, stepping and leaving.
+# Saved state has this layout, so a change needs a migration.
+PIECE = 1 << 24
+
+_HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
+_STATE = ("mu", "nu", "master")
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class HostAdam(Adam):
+    def _hold(self, make: Any, params: Any) -> Any:
+        def hold(param: Any) -> Any:
+            param = jnp.asarray(param)
+            # One piece at a time, so that the whole state is never on the GPU.
+            parts = [jax.device_put(make(_rows(param, rows)), _HOST) for rows in _cuts(param.shape)]
+            return parts[0] if len(parts) == 1 or parts[0] is None else Pieces(tuple(parts))
+
+        return jax.tree.map(hold, params)
+
+    def _step_leaves(
+        self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: jax.Array | None
+    ) -> list[Leaf]:
+        # A job is one piece of one leaf. Neighbours of equal size keep both directions of the link equally busy.
+        cuts = [_cuts(leaf.gradient.shape) for leaf in leaves]
+        jobs = [(i, k) for i in range(len(leaves)) for k in range(len(cuts[i]))]
+        state: dict[Any, dict[str, Any]] = {
+            (i, k): {n: _parts(x)[k] for n in _STATE if (x := getattr(leaves[i], n)) is not None} for i, k in jobs
+        }
+        jobs.sort(key=lambda job: state[job]["mu"].size)
+        params = [leaf.param for leaf in leaves]
+        updates: list[Any] = [None] * len(leaves)
+
+        def step(i: int, k: int) -> None:
+            rows = cuts[i][k]
+            # Tied to the state's arrival, or XLA would copy out every piece's rows at the start.
+            state[i, k], param, gradient = lax.optimization_barrier((state[i, k], params[i], leaves[i].gradient))
+            piece = Leaf(_rows(param, rows), _rows(gradient, rows), **{"master": None} | state[i, k])
+            salt = None if salts is None else salts[i : i + 1] + 3 * k  # A piece uses three in a row.
+            (new,) = launches.step(options, self.backend, c, [piece], [decay[i]], salt)
+            state[i, k] = {name: getattr(new, name) for name in state[i, k]}
+            if options.apply:
+                params[i] = _with_rows(param, rows, new.param)
+                state[i, k], params[i] = lax.optimization_barrier((state[i, k], params[i]))
+            else:
+                whole = jnp.zeros_like(gradient, new.gradient.dtype) if updates[i] is None else updates[i]
+                updates[i] = _with_rows(whole, rows, new.gradient)
+
+        # XLA runs at most two copies at once. Barriers pair them up: one array arrives while another leaves.
+        moved: list[tuple[Any, str]] = []
+        for arriving, leaving in zip([*jobs, None, None], [None, None, *jobs], strict=True):
+            for name in _STATE:
+                moves = [(job, to) for job, to in ((arriving, _DEVICE), (leaving, _HOST)) if name in state.get(job, ())]
+                if not moves:
+                    continue
+                places = moved + [(job, name) for job, _ in moves]
+                for (job, field), x in zip(
+                    places, lax.optimization_barrier([state[j][f] for j, f in places]), strict=True
+                ):
+                    state[job][field] = x
+                for job, to in moves:
+                    state[job][name] = jax.device_put(state[job][name], to)
+                moved = [(job, name) for job, _ in moves]
+            if arriving is not None:
+                step(*arriving)
+
+        def joined(i: int, name: str) -> Any:
+            parts: Any = tuple(state[i, k].get(name) for k in range(len(cuts[i])))
+            return Pieces(parts) if isinstance(getattr(leaves[i], name), Pieces) else parts[0]
+
+        return [
+            Leaf(params[i] if options.apply else None, updates[i], *(joined(i, name) for name in _STATE))
+            for i in range(len(leaves))
+        ]
+
+
+def _cuts(shape: tuple[int, ...]) -> list[slice | None]:
+    """The rows of each piece of a leaf, or `[None]` for a leaf that stays whole."""
+    size = math.prod(shape)
+    if size <= PIECE or shape[0] == 1:
+        return [None]
+    rows = max(PIECE // (size // shape[0]), 1)
+    return [slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
+
+
+def _parts(x: Any) -> tuple[jax.Array, ...]:
+    return x.parts if isinstance(x, Pieces) else (x,)
+
+
+def _rows(x: Any, rows: slice | None) -> Any:
+    return x if x is None or rows is None else x[rows]
+
+
+def _with_rows(x: jax.Array, rows: slice | None, new: jax.Array) -> jax.Array:
+    return new if rows is None else lax.dynamic_update_slice_in_dim(x, new, rows.start, axis=0)

@@ -1,0 +1,144 @@
+"""One Adam step on one array, in plain jnp. The kernel runs the same code on a chunk of an array."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._runtime import precision
+
+
+class Coefficients(NamedTuple):
+    """The scalars of one step, which all leaves share."""
+
+    gradient_scale: Any  # Unscales and clips.
+    mu_rate: Any  # 1 - b1
+    nu_rate: Any  # 1 - b2
+    mu_weight: Any  # The corrected first moment is mu_weight * mu + gradient_weight * gradient.
+    gradient_weight: Any
+    nu_weight: Any  # The corrected second moment is nu_weight * nu.
+    eps: Any
+    eps_root: Any
+    weight_decay: Any
+    step_size: Any  # Minus the learning rate.
+    skip: Any  # Positive to leave everything as it is.
+
+
+class Leaf(NamedTuple):
+    """What goes with one parameter: arrays of its shape, or None. In results, `gradient` holds the update."""
+
+    param: Any
+    gradient: Any
+    mu: Any
+    nu: Any
+    master: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A step's static settings.
+
+    Attributes:
+        apply: Return new parameters. Otherwise return updates, as optax does.
+        decay: Apply weight decay.
+        may_skip: Heed `Coefficients.skip`.
+        stochastic: Round bfloat16 results stochastically.
+    """
+
+    apply: bool
+    decay: bool
+    may_skip: bool
+    stochastic: bool
+
+    def rounds(self, leaf: Leaf) -> bool:
+        """Whether the step itself must round the parameter, because `optax.apply_updates` would do it otherwise."""
+        return leaf.param is not None and (
+            leaf.master is not None or (self.stochastic and leaf.param.dtype == jnp.bfloat16)
+        )
+
+
+def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], jax.Array], salt: Any) -> Leaf:
+    """The new leaf, in the old one's dtypes. `counter()` numbers the elements, and with `salt` seeds the rounding."""
+    dtypes = [x.dtype for x in leaf if x is not None]
+    work = precision.working(*dtypes)
+
+    def widen(x: Any) -> Any:
+        return None if x is None else x.astype(work)
+
+    def narrow(x: jax.Array, like: jax.Array, stream: int) -> jax.Array:
+        if options.stochastic and like.dtype == jnp.bfloat16:
+            return round_stochastically(x.astype(jnp.float32), noise(counter(), salt + stream))
+        return (x if jnp.iscomplexobj(like) else x.real).astype(like.dtype)
+
+    def unless_skipped(new: Any, old: Any) -> Any:
+        return jnp.where(c.skip > 0, old, new) if options.may_skip and new is not None else new
+
+    k = Coefficients(*map(widen, c))
+    param, gradient, mu, nu, master = map(widen, leaf)
+    gradient *= k.gradient_scale
+    # Written with 1 - beta alone: beta itself, rounded to float32, is not quite one minus that.
+    mu = (mu - k.mu_rate * mu) + k.mu_rate * gradient
+    nu = (nu - k.nu_rate * nu) + k.nu_rate * (jnp.conj(gradient) * gradient)
+    update = (k.mu_weight * mu + k.gradient_weight * gradient) / (jnp.sqrt(k.nu_weight * nu + k.eps_root) + k.eps)
+    weight = param if master is None else master
+    if options.decay:
+        update += k.weight_decay * weight
+    update *= k.step_size
+
+    new = Leaf(None, None, narrow(mu, leaf.mu, 1), narrow(nu, leaf.nu, 2), None)
+    if master is not None:
+        new = new._replace(
+            param=(master + update).astype(leaf.param.dtype), master=narrow(master + update, leaf.master, 0)
+        )
+    elif options.apply or options.rounds(leaf):
+        new = new._replace(param=narrow(param + update, leaf.param, 0))
+    new = Leaf(*map(unless_skipped, new, leaf))
+    if options.apply:
+        return new
+    if options.rounds(leaf):  # The update that takes the old parameter exactly to the new one.
+        return new._replace(param=None, gradient=widen(new.param) - param)
+    return new._replace(gradient=unless_skipped(update, 0).astype(precision.promote(*dtypes)))
+
+
+def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
+    """`step` on whole arrays."""
+
+    def counter() -> jax.Array:
+        index = jnp.zeros_like(leaf.gradient, jnp.uint32)
+        for axis, size in enumerate(index.shape):
+            index = index * jnp.uint32(size % 2**32) + lax.broadcasted_iota(jnp.uint32, index.shape, axis)
+        return index
+
+    return step(options, c, leaf, counter, salt)
+
+
+def sum_of_squares(gradients: Any, scale: jax.Array) -> jax.Array:
+    """The squared norm of `scale` times all of `gradients`."""
+    work = precision.working(scale.dtype, *(g.real.dtype for g in gradients))
+    total = jnp.zeros((), work)
+    for g in gradients:
+        for part in (g.real, g.imag) if jnp.iscomplexobj(g) else (g,):
+            total += jnp.sum(jnp.square(part.astype(work) * scale.astype(work)))
+    return total
+
+
+def noise(counter: jax.Array, salt: jax.Array) -> jax.Array:
+    """32 random bits for each pair of uint32s. The mixing steps are MurmurHash3's finaliser."""
+
+    def mix(h: jax.Array) -> jax.Array:
+        h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
+        h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
+        return h ^ (h >> 16)
+
+    return mix(counter * jnp.uint32(0x9E3779B9) + mix(salt))
+
+
+def round_stochastically(x: jax.Array, bits: jax.Array) -> jax.Array:
+    """float32 to one of its two bfloat16 neighbours, with the odds that make the mean exact."""
+    raw = lax.bitcast_convert_type(x, jnp.uint32)
+    rounded = lax.bitcast_convert_type((raw + (bits >> 16)) & jnp.uint32(0xFFFF0000), jnp.float32)
+    # Noise could carry the largest numbers into infinity, or a NaN out of being one.
+    return jnp.where(jnp.abs(x) < float(jnp.finfo(jnp.bfloat16).max), rounded, x).astype(jnp.bfloat16)

@@ -1,0 +1,1 @@
+"""Dequantisation of 4-bit AWQ weights."""

@@ -1,0 +1,84 @@
+"""What the linen and nnx norms share: when the kernel can stand in for flax's code, and how."""
+
+import math
+from collections.abc import Iterable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._ops.norm import api
+from jaxkern._ops.norm.reference import NO_RESIDUAL
+from jaxkern._runtime import backend as backends
+from jaxkern._runtime import checks, precision
+from jaxkern._runtime.axes import Maybe, present
+
+
+def takes(layer: Any, centre: bool, x: jax.Array, mask: Any) -> bool:
+    """Whether the op computes what `layer`, a flax LayerNorm or RMSNorm, would on these inputs."""
+    checks.number("epsilon", layer.epsilon, at_least=0)
+    reduced = _axes(layer.reduction_axes, x)
+    has_params = layer.use_scale or (centre and layer.use_bias)
+    dtypes = [x.dtype, layer.dtype or x.dtype, layer.param_dtype if has_params else x.dtype]
+    obstacles = {
+        "a mask": mask is not None,
+        "an axis_name": layer.axis_name is not None,
+        "reduction_axes that are not the last ones": not reduced
+        or reduced != list(range(x.ndim - len(reduced), x.ndim)),
+        "feature_axes outside the reduction_axes": has_params and not set(_axes(layer.feature_axes, x)) <= set(reduced),
+        "integer or complex numbers": not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes),
+    }
+    found = [name for name, applies in obstacles.items() if applies]
+    if found:
+        backends.choose(type(layer).__name__, None, obstacle=f"only flax's own code handles {found[0]}")
+    return not found
+
+
+def feature_shape(layer: Any, x: jax.Array) -> tuple[int, ...]:
+    return tuple(x.shape[axis] for axis in _axes(layer.feature_axes, x))
+
+
+def normalise(layer: Any, centre: bool, x: jax.Array, residual: Any, scale: Maybe, bias: Maybe) -> Any:
+    """Runs the op for a `layer` that `takes` x. Returns y, or `(y, x + residual)`."""
+    residual = None if residual is None else checks.floats("residual", residual, shape=x.shape)
+    kept = x.ndim - len(_axes(layer.reduction_axes, x))
+    width = math.prod(x.shape[kept:])
+
+    def flat(name: str, param: Maybe) -> Maybe:
+        if param is None:
+            return None
+        features = _axes(layer.feature_axes, x)
+        if param.size != math.prod(feature_shape(layer, x)):
+            raise ValueError(
+                f"{name} has {param.size} features, but x of shape {x.shape} has {feature_shape(layer, x)}"
+            )
+        shape = [x.shape[axis] if axis in features else 1 for axis in range(kept, x.ndim)]
+        return jnp.broadcast_to(param.reshape(shape), x.shape[kept:]).reshape(width)
+
+    y, *total = api.apply(
+        None,
+        centre,
+        x.reshape(*x.shape[:kept], width),
+        NO_RESIDUAL if residual is None else residual.reshape(*x.shape[:kept], width),
+        flat("scale", scale),
+        flat("bias", bias),
+        layer.epsilon,
+        0.0,
+        layer.dtype or precision.promote(*(a.dtype for a in present((x, residual, scale, bias)))),
+    )
+    return (y.reshape(x.shape), total[0].reshape(x.shape)) if total else y.reshape(x.shape)
+
+
+def with_flax(call: Any, x: jax.Array, residual: Any, mask: Any) -> Any:
+    """Runs flax's own `call`, with the residual added first."""
+    if residual is None:
+        return call(x, mask=mask)
+    total = x + checks.floats("residual", residual, shape=x.shape)
+    return call(total, mask=mask), total
+
+
+def _axes(axes: Any, x: jax.Array) -> list[int]:
+    axes = tuple(axes) if isinstance(axes, Iterable) else (axes,)
+    if any(not -x.ndim <= axis < x.ndim for axis in axes):
+        raise ValueError(f"the layer's axes {axes} are out of range for x of shape {x.shape}")
+    return sorted({axis % x.ndim for axis in axes})

@@ -1,0 +1,23 @@
+"""Launch shapes for the norms, fitted on an H100 by `python -m benchmarks.sweep`."""
+
+import dataclasses
+from collections.abc import Sequence
+
+import numpy as np
+
+from jaxkern._runtime.plan import Plan
+
+
+def forward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype]) -> Plan:
+    """A block a tile reaches copy speed, until reloading the parameters for every tile costs more than looping."""
+    dtypes, adds = [*read, *written], len(read) > 1
+    plan = Plan.fit(width, dtypes, columns=16 if adds else 32, elements=16)
+    if plan.shares == 1:
+        return dataclasses.replace(plan, depth=max(plan.depth, 2))  # Two rows share one load of the parameters.
+    plan = Plan.fit(width, dtypes, columns=64, elements=32)
+    return plan.looping(6 if plan.shares == 1 and plan.vec > 2 else 2)
+
+
+def backward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype]) -> Plan:
+    """Each looping warpgroup adds a row of partial sums to the traffic, so there are few, with many registers each."""
+    return Plan.fit(width, [*read, *written], columns=32, elements=32).looping(2)

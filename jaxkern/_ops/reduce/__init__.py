@@ -1,0 +1,1 @@
+"""Argmax, and sums along rows and down columns."""

@@ -1,0 +1,70 @@
+"""Rotation angles that stay exact at long context, in 32-bit arithmetic.
+
+In float32, `position * frequency` is off by 0.025 radians at a million tokens. Here a frequency is
+held in units of 2**-32 turns, as an integer plus a fraction. The integer product wraps around, which
+drops whole turns exactly, and what the fraction adds is too small for its rounding to matter.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+_UNIT = 2 * math.pi / 2**32
+
+
+class Angles(NamedTuple):
+    """Where a rotation's cosines and sines come from: frequencies or tables.
+
+    Attributes:
+        whole: int32 positions, `(seq,)` or one for every token.
+        rest: What the positions hold beyond `whole`, or None.
+        units: int32 `(pairs,)`: each frequency's whole units.
+        radians: `(2, pairs)`: what is left of each frequency, and the frequency itself.
+        cos: The caller's table, `(table_len, pairs)`.
+        sin: Likewise.
+    """
+
+    whole: Any
+    rest: Any = None
+    units: Any = None
+    radians: Any = None
+    cos: Any = None
+    sin: Any = None
+
+    @property
+    def pairs(self) -> int:
+        return (self.units if self.cos is None else self.cos).shape[-1]
+
+    def signature(self, x: jax.Array) -> str:
+        tokens = "*batch seq" if self.whole.ndim == x.ndim - 2 else "seq"
+        return f"{tokens}, {tokens}, Pairs, Two Pairs, Table Pairs, Table Pairs"
+
+
+def split_positions(positions: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """Positions as the nearest int32 and a remainder, which is None if their dtype cannot have one."""
+    if positions.dtype != jnp.uint32 and jnp.issubdtype(positions.dtype, jnp.integer) and positions.dtype.itemsize <= 4:
+        return positions.astype(jnp.int32), None
+    if jnp.issubdtype(positions.dtype, jnp.floating):
+        positions = positions.astype(jnp.float32) if positions.dtype.itemsize < 4 else positions
+        whole = lax.stop_gradient(jnp.clip(jnp.round(positions), -(2**30), 2**30))
+    else:
+        whole = jnp.clip(positions, 0 if positions.dtype.kind == "u" else -(2**31), 2**31 - 1)
+    return whole.astype(jnp.int32), (positions - whole).astype(float if positions.dtype == jnp.float64 else jnp.float32)
+
+
+def split_frequencies(frequencies: Any, dtype: Any) -> tuple[Any, Any]:
+    """float64 frequencies in radians, as `Angles.units` and `Angles.radians` in `dtype`."""
+    xp = np if isinstance(frequencies, np.ndarray) else jnp
+    exact = frequencies / _UNIT
+    units = xp.round(exact)
+    wrapped = ((units + 2.0**31) % 2.0**32 - 2.0**31).astype(np.int32)
+    return wrapped, xp.stack([(exact - units) * _UNIT, frequencies]).astype(dtype)
+
+
+def angle(whole: jax.Array, units: jax.Array, fraction: jax.Array) -> jax.Array:
+    """The angle at an integer position, within a little of [-pi, pi]. The arguments broadcast together."""
+    return (whole * units).astype(fraction.dtype) * _UNIT + whole.astype(fraction.dtype) * fraction

@@ -1,0 +1,99 @@
+"""Checks the arguments of the RoPE ops, the same for every backend, and works out their angles."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._ops.norm import reference as norm_reference
+from jaxkern._ops.rope import angles as angle_parts
+from jaxkern._ops.rope.angles import Angles
+from jaxkern._ops.rope.config import RopeConfig, frequencies
+from jaxkern._ops.rope.rotation import Options
+from jaxkern._runtime import checks, precision
+
+type Checked = tuple[Options, jax.Array, jax.Array | None, Angles]  # With x and the norm's scale.
+
+_MAX_CONSTANT = 1 << 16
+
+
+def with_config(x: Any, positions: Any, config: Any, norm: tuple[Any, Any, Any] | None = None) -> Checked:
+    """`norm` is the scale, epsilon and scale_offset of a norm that comes first."""
+    x = _heads(x)
+    if not isinstance(config, RopeConfig):
+        raise TypeError(f"config must be a RopeConfig; got {type(config).__name__}")
+    rotary_dim = config.rotary_dim or x.shape[-1]
+    if rotary_dim > x.shape[-1]:
+        raise ValueError(f"rotary_dim must be at most x's head width, {x.shape[-1]}; got {rotary_dim}")
+    norm_options = scale = None
+    if norm is not None:
+        scale, epsilon, offset = norm
+        norm_options, (_, _, scale, _) = norm_reference.checked(
+            False, x, norm_reference.NO_RESIDUAL, scale, None, epsilon, offset, None
+        )
+
+    whole, rest = angle_parts.split_positions(_positions(positions, x))
+    dtype = precision.working(x.dtype)
+    if positions is not None and config.scaling is not None and config.scaling.uses_length:
+        units, radians = _frequencies_at(config, rotary_dim, dtype, jnp.max(whole, initial=0))
+    else:
+        units, radians = angle_parts.split_frequencies(frequencies(config, rotary_dim, float(x.shape[-3])), dtype)
+    gain = 1.0 if config.scaling is None else config.scaling.gain
+    angles = Angles(whole, rest, jnp.asarray(units), jnp.asarray(radians))
+    return Options(config.interleaved, gain, norm=norm_options), x, scale, angles
+
+
+def with_tables(x: Any, cos: Any, sin: Any, positions: Any, interleaved: Any) -> Checked:
+    x = _heads(x)
+    cos = checks.floats("cos", cos)
+    if cos.ndim != 2 or not cos.size or 2 * cos.shape[1] > x.shape[-1]:
+        raise ValueError(
+            f"cos must have shape (table_len, rotary_dim // 2), with at least one row and "
+            f"at most {x.shape[-1] // 2} columns for heads {x.shape[-1]} wide; got shape {cos.shape}"
+        )
+    sin = checks.floats("sin", sin, shape=cos.shape)
+    positions = _positions(positions, x)
+    if not jnp.issubdtype(positions.dtype, jnp.integer):
+        raise TypeError(f"positions must be integers, to index the tables; got {positions.dtype}")
+    whole, _ = angle_parts.split_positions(positions)
+    return Options(checks.flag("interleaved", interleaved)), x, None, Angles(whole, cos=cos, sin=sin)
+
+
+def _heads(x: Any) -> jax.Array:
+    x = checks.floats("x", x)
+    if x.ndim < 3:
+        raise ValueError(f"x must have shape (..., seq, heads, head_dim); got shape {x.shape}")
+    if x.shape[-1] % 2:
+        raise ValueError(f"x's head width must be even, to form pairs; got {x.shape[-1]}")
+    return x
+
+
+def _positions(positions: Any, x: jax.Array) -> jax.Array:
+    """Positions of shape `(seq,)`, or of `x.shape[:-2]`."""
+    tokens = x.shape[:-2]
+    if positions is None:  # A constant saves a launch, but a long one would bloat the program.
+        return jnp.asarray((np if tokens[-1] <= _MAX_CONSTANT else jnp).arange(tokens[-1], dtype=np.int32))
+    positions = checks.array("positions", positions)
+    if not jnp.issubdtype(positions.dtype, jnp.integer) and not jnp.issubdtype(positions.dtype, jnp.floating):
+        raise TypeError(f"positions must be integers or floats; got {positions.dtype}")
+    shape = positions.shape
+    shared = shape[-1:] == tokens[-1:] and len(shape) <= len(tokens) and all(size == 1 for size in shape[:-1])
+    if shared:
+        return positions.reshape(tokens[-1])
+    if (
+        len(shape) != len(tokens)
+        or shape[-1] != tokens[-1]
+        or any(a not in (1, b) for a, b in zip(shape, tokens, strict=True))
+    ):
+        raise ValueError(
+            f"positions must have shape {tokens[-1:]} or {tokens} for x of shape {x.shape}; got shape {shape}"
+        )
+    return jnp.broadcast_to(positions, tokens)
+
+
+@functools.partial(jax.jit, static_argnums=(0, 1, 2))
+def _frequencies_at(config: RopeConfig, rotary_dim: int, dtype: np.dtype, last: jax.Array) -> tuple[Any, Any]:
+    with jax.enable_x64():  # For these few numbers only: float32 frequencies would drift at long positions.
+        return angle_parts.split_frequencies(frequencies(config, rotary_dim, last.astype(jnp.float64) + 1), dtype)

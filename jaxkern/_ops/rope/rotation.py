@@ -1,0 +1,117 @@
+"""The rotation in plain jnp: the kernels' reference."""
+
+import dataclasses
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._ops.norm import reference as norm_reference
+from jaxkern._ops.rope.angles import Angles, angle
+from jaxkern._runtime import precision
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """A call's static settings.
+
+    Attributes:
+        interleaved: Pairs are neighbours, not half the rotated width apart.
+        gain: Multiplies the cosines and sines.
+        inverse: Rotate backwards.
+        norm: Normalise each head first.
+    """
+
+    interleaved: bool
+    gain: float = 1.0
+    inverse: bool = False
+    norm: norm_reference.Options | None = None
+
+    def transposed(self) -> "Options":
+        """The transpose of the rotation alone."""
+        return dataclasses.replace(self, inverse=not self.inverse, norm=None)
+
+
+def turn(options: Options, a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Rotates the points (a, b)."""
+    if options.gain != 1:
+        cos, sin = cos * options.gain, sin * options.gain
+    if options.inverse:
+        return a * cos + b * sin, b * cos - a * sin
+    return a * cos - b * sin, b * cos + a * sin
+
+
+def cos_sin(angles: Angles) -> tuple[jax.Array, jax.Array]:
+    """Each token's cosines and sines: `angles.whole.shape + (pairs,)`."""
+    whole = angles.whole[..., None]
+    if angles.cos is not None:
+        inside = (whole >= 0) & (whole < len(angles.cos))
+        tokens = jax.typeof(angles.whole).sharding
+        sharding = tokens.update(spec=jax.P(*tokens.spec, None)) if tokens.mesh.explicit_axes else None
+        cos, sin = (
+            jnp.where(inside, jnp.asarray(table).at[angles.whole].get(mode="clip", out_sharding=sharding), jnp.nan)
+            for table in (angles.cos, angles.sin)
+        )
+        return cos, sin
+    units, fraction, frequency = (lax.broadcast_to_rank(x, whole.ndim) for x in (angles.units, *angles.radians))
+    theta = angle(whole, units, fraction)
+    if angles.rest is not None:
+        theta += angles.rest[..., None].astype(theta.dtype) * frequency
+    return jnp.cos(theta), jnp.sin(theta)
+
+
+def rotate(options: Options, x: jax.Array, scale: jax.Array | None, angles: Angles) -> jax.Array:
+    return _rotate(options, x, scale, *cos_sin(angles))
+
+
+def angle_cotangents(options: Options, x: jax.Array, scale: jax.Array | None, angles: Angles, dy: jax.Array) -> Angles:
+    """The cotangents of float positions or of tables. Few models learn either, so XLA computes them."""
+    zeros = Angles(None)
+    if angles.cos is None:
+        (rest,) = jax.vjp(lambda rest: rotate(options, x, scale, angles._replace(rest=rest)), angles.rest)[1](dy)
+        return zeros._replace(rest=rest)
+    per_token = (each.astype(jnp.float32) for each in cos_sin(angles))
+    dcos, dsin = jax.vjp(functools.partial(_rotate, options, x, scale), *per_token)[1](dy)
+    return zeros._replace(
+        cos=_sum_by_position(dcos, angles.whole, angles.cos), sin=_sum_by_position(dsin, angles.whole, angles.sin)
+    )
+
+
+def _sum_by_position(values: jax.Array, positions: jax.Array, table: jax.Array) -> jax.Array:
+    """Adds each token's values to its row of an empty table. A scatter would use atomics, and not repeat."""
+    mesh = jax.typeof(values).sharding.mesh
+    if mesh.explicit_axes:
+        values, positions = jax.reshard((values, positions), jax.NamedSharding(mesh, jax.P()))
+    if not positions.size:
+        return jnp.zeros_like(table)
+    order = jnp.argsort(positions.ravel())
+    positions, values = positions.ravel()[order], values.reshape(len(order), -1)[order]
+
+    def add_if_equal(left: Any, right: Any) -> Any:
+        return right[0], right[1] + jnp.where((left[0] == right[0])[:, None], left[1], 0)
+
+    _, running = lax.associative_scan(add_if_equal, (positions, values))
+    rows = jnp.arange(len(table), dtype=jnp.int32)
+    last = jnp.searchsorted(positions, rows, side="right") - 1
+    return jnp.where((positions[last] == rows)[:, None], running[last], 0).astype(table.dtype)
+
+
+def _rotate(options: Options, x: jax.Array, scale: jax.Array | None, cos: jax.Array, sin: jax.Array) -> jax.Array:
+    y = x.astype(precision.working(x.dtype, cos.dtype, sin.dtype, *([] if scale is None else [scale.dtype])))
+    if options.norm:
+        (y,) = norm_reference.norm(dataclasses.replace(options.norm, dtype=y.dtype), y, None, scale, None)
+    return _turn_heads(options, y, cos, sin).astype(x.dtype)
+
+
+def _turn_heads(options: Options, x: jax.Array, cos: Any, sin: Any) -> jax.Array:
+    """Rotates every head of each token by that token's `cos` and `sin`, in x's dtype."""
+    pairs = cos.shape[-1]
+    cos, sin = (lax.broadcast_to_rank(each.astype(x.dtype)[..., None, :], x.ndim) for each in (cos, sin))
+    if options.interleaved:
+        a, b = jnp.unstack(x[..., : 2 * pairs].reshape(*x.shape[:-1], pairs, 2), axis=-1)
+        rotated = [jnp.stack(turn(options, a, b, cos, sin), axis=-1).reshape(*x.shape[:-1], 2 * pairs)]
+    else:
+        rotated = list(turn(options, x[..., :pairs], x[..., pairs : 2 * pairs], cos, sin))
+    return jnp.concatenate([*rotated, x[..., 2 * pairs :]], axis=-1)

@@ -1,0 +1,107 @@
+"""Softmax and cross-entropy in plain jnp, and the argument checks that every backend shares."""
+
+import dataclasses
+import numbers
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import ArrayLike
+
+from jaxkern._runtime import checks, precision
+
+# What a label becomes once it is checked, if it is not a class.
+IGNORED, INVALID = -1, -2
+
+
+def normalise(log: bool, x: jax.Array) -> jax.Array:
+    shifted = x.astype(precision.working(x.dtype))
+    shifted -= lax.stop_gradient(jnp.max(shifted, axis=-1, keepdims=True, initial=-jnp.inf))
+    total = jnp.sum(jnp.exp(shifted), axis=-1, keepdims=True)
+    return (shifted - jnp.log(total) if log else jnp.exp(shifted) / total).astype(x.dtype)
+
+
+def softmax(x: ArrayLike) -> jax.Array:
+    """`jaxkern.softmax` in plain jnp."""
+    return normalise(False, checks.floats("x", x, min_rank=1))
+
+
+def log_softmax(x: ArrayLike) -> jax.Array:
+    """`jaxkern.log_softmax` in plain jnp."""
+    return normalise(True, checks.floats("x", x, min_rank=1))
+
+
+@dataclasses.dataclass(frozen=True)
+class Loss:
+    """Cross-entropy's static settings."""
+
+    label_smoothing: float
+    z_loss: float
+    reuse_logits: bool = False
+
+    def statistics(self, logits: jax.Array, labels: jax.Array, classes: jax.Array) -> list[jax.Array]:
+        """Each row's largest logit, sum of exp(logit - largest), label's logit and, for smoothing, sum of logits."""
+        x = jnp.where(labels[..., None] == IGNORED, 0, logits.astype(precision.working(logits.dtype)))
+        largest = lax.stop_gradient(jnp.max(x, axis=-1, initial=jnp.finfo(x.dtype).min))
+        total = jnp.sum(jnp.exp(x - largest[..., None]), axis=-1)
+        picked = jnp.sum(jnp.where(labels[..., None] == lax.broadcast_to_rank(classes, x.ndim), x, 0), axis=-1)
+        return [largest, total, picked] + ([jnp.sum(x, axis=-1)] if self.label_smoothing else [])
+
+    def from_statistics(self, labels: jax.Array, width: int, statistics: Sequence[jax.Array]) -> jax.Array:
+        largest, total, picked, *logit_sum = statistics
+        largest, log_total = lax.stop_gradient(largest), jnp.log(total)
+        loss = log_total
+        if self.label_smoothing < 1:
+            loss += (1 - self.label_smoothing) * (largest - picked)
+        if self.label_smoothing:
+            loss += self.label_smoothing * (largest - logit_sum[0] / width)
+        if self.z_loss:
+            loss += self.z_loss * jnp.square(largest + log_total)
+        # A product, so that the gradient of a row with a bad label is NaN too.
+        return jnp.where(labels == IGNORED, 0, loss * jnp.where(labels == INVALID, jnp.nan, 1.0))
+
+
+def checked(
+    logits: Any, labels: Any, ignore_index: Any, label_smoothing: Any, z_loss: Any, reuse_logits: Any
+) -> tuple[Loss, tuple[jax.Array, jax.Array, jax.Array]]:
+    """The settings, and the logits, the int32 labels and the number of each class."""
+    logits, labels = checks.floats("logits", logits, min_rank=1), checks.array("labels", labels)
+    width = logits.shape[-1]
+    if not width:
+        raise ValueError(f"logits must have at least one class; got shape {logits.shape}")
+    if not jnp.issubdtype(labels.dtype, jnp.integer):
+        raise TypeError(f"labels must be integers, one class a row; got {labels.dtype}")
+    if labels.shape != logits.shape[:-1]:
+        raise ValueError(
+            f"labels must have shape {logits.shape[:-1]} for logits of shape {logits.shape}; got shape {labels.shape}"
+        )
+    if ignore_index is not None and not isinstance(ignore_index, numbers.Integral):
+        raise TypeError(f"ignore_index must be an integer or None; got {ignore_index!r}")
+    if not isinstance(reuse_logits, bool):
+        raise TypeError(f"reuse_logits must be True or False; got {reuse_logits!r}")
+    smoothing = checks.number("label_smoothing", label_smoothing, at_least=0)
+    loss = Loss(smoothing, checks.number("z_loss", z_loss, at_least=0), reuse_logits)
+    if loss.label_smoothing > 1:
+        raise ValueError(f"label_smoothing must be at most 1; got {label_smoothing}")
+
+    limits = jnp.iinfo(labels.dtype)  # Compared in their own dtype, so that nothing wraps around.
+    result = jnp.where((labels >= 0) & (labels <= min(width - 1, limits.max)), labels.astype(jnp.int32), INVALID)
+    if ignore_index is not None and limits.min <= int(ignore_index) <= limits.max:
+        result = jnp.where(labels == labels.dtype.type(ignore_index), IGNORED, result)
+    return loss, (logits, result, jnp.arange(width, dtype=jnp.int32))
+
+
+def cross_entropy(
+    logits: ArrayLike,
+    labels: ArrayLike,
+    *,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    reuse_logits: bool = False,
+) -> jax.Array:
+    """`jaxkern.cross_entropy` in plain jnp. Here XLA places the gradient, so `reuse_logits` changes nothing."""
+    loss, (logits, labels, classes) = checked(logits, labels, ignore_index, label_smoothing, z_loss, reuse_logits)
+    return loss.from_statistics(labels, len(classes), loss.statistics(logits, labels, classes))

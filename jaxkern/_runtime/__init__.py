@@ -1,0 +1,1 @@
+"""What every op shares: backends, transformations, sharding and kernel building blocks."""

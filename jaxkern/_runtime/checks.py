@@ -1,0 +1,62 @@
+"""Argument checks that several ops make. Each error names the argument, what came and what is needed."""
+
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+
+def array(name: str, value: Any) -> jax.Array:
+    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex) and not hasattr(
+        value, "__jax_array__"
+    ):
+        raise TypeError(f"{name} must be an array; got {type(value).__name__}")
+    return value if isinstance(value, jax.Array) else jnp.asarray(value)
+
+
+def floats(name: str, value: Any, *, min_rank: int = 0, shape: tuple[int, ...] | None = None) -> jax.Array:
+    """`value` as a real floating-point array."""
+    x = array(name, value)
+    if not jnp.issubdtype(x.dtype, jnp.floating):
+        raise TypeError(f"{name} must have a real floating-point dtype; got {x.dtype}")
+    if x.ndim < min_rank:
+        raise ValueError(
+            f"{name} must have at least {min_rank} {'axes' if min_rank > 1 else 'axis'}; got shape {x.shape}"
+        )
+    if shape is not None and x.shape != shape:
+        raise ValueError(f"{name} must have shape {shape}; got shape {x.shape}")
+    return x
+
+
+def float_dtype(name: str, value: Any) -> np.dtype:
+    try:
+        if jnp.issubdtype(value, jnp.floating):
+            return jax.dtypes.canonicalize_dtype(jnp.dtype(value))
+    except TypeError:
+        pass
+    raise TypeError(f"{name} must be a real floating-point dtype; got {value!r}")
+
+
+def flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise TypeError(f"{name} must be True or False; got {value!r}")
+    return bool(value)
+
+
+def number(name: str, value: Any, *, at_least: float = -math.inf, above: float = -math.inf) -> float:
+    """`value` as a finite Python float. It is compiled into the kernel, so it cannot be traced."""
+    if isinstance(value, jax.core.Tracer):
+        raise TypeError(f"{name} must be a constant; got a traced value. Make it a static argument of jit.")
+    is_scalar = isinstance(value, jax.Array | np.ndarray | np.generic) and not value.shape
+    if not isinstance(value, numbers.Real) and not (is_scalar and not np.iscomplexobj(value)):
+        raise TypeError(f"{name} must be a real number; got {value!r}")
+    result = float(value)
+    if not math.isfinite(result):
+        raise ValueError(f"{name} must be finite; got {value}")
+    if result < at_least or result <= above:
+        bound = f"at least {at_least:g}" if result < at_least else f"greater than {above:g}"
+        raise ValueError(f"{name} must be {bound}; got {value}")
+    return result

@@ -1,0 +1,222 @@
+"""Runs a kernel on each device's own shard, whatever kind of mesh the operands are on.
+
+JAX's partitioner treats a kernel as a black box: it gathers the operands on an Auto mesh and
+refuses them on an Explicit one. Here the kernel's `Axes` tell it what may stay split.
+"""
+
+import contextlib
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax import export, lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from jaxkern._runtime.axes import Axes, Operands, Placement, mesh_axes, present, restore, rows_only, spec
+
+
+class Local(NamedTuple):
+    """A kernel's part on one device.
+
+    Attributes:
+        run: Takes, for each operand, how many of the devices in a sum hold this shard; then the shards.
+        merge: Takes the results and some mesh axes, and joins the results across those.
+    """
+
+    run: Callable[..., list[jax.Array]]
+    merge: Callable[[list[jax.Array], tuple[str, ...]], list[jax.Array]]
+
+
+def call(
+    local: Local, axes: Axes, arrays: Sequence[jax.Array], *, interpret: bool, vmapped: frozenset[str]
+) -> list[jax.Array]:
+    """Applies `local` to every device's shard of `arrays`, and joins the results.
+
+    `vmapped` are the Explicit mesh axes that split an axis of an enclosing vmap.
+    """
+    mesh = _mesh(arrays)
+    kinds = set(mesh.axis_types)
+    if kinds == {AxisType.Manual} or (interpret and not kinds):
+        return local.run((1,) * len(arrays), *arrays)
+    vmapped |= _taken_by_vmap(mesh)
+    if not interpret and not mesh.manual_axes:  # The interpreter's callbacks cannot run in XLA's partitioner.
+        if not mesh.explicit_axes:
+            return _on_auto_mesh(local, axes, arrays)
+        if vmapped:  # `shard_map` refuses these axes, so they are left to the partitioner.
+            placement = _typed_placement(axes, arrays, mesh)
+            results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
+            return jax.sharding.auto_axes(lambda *a: _on_auto_mesh(local, axes, a), out_sharding=results)(*arrays)
+    return _on_typed_shardings(local, axes, arrays, vmapped)
+
+
+def leading_axes(x: jax.Array) -> frozenset[str]:
+    """The Explicit mesh axes that split the first axis of `x`."""
+    entry = jax.typeof(x).sharding.spec.partitions[0] or ()
+    return frozenset(entry if isinstance(entry, tuple) else [entry])
+
+
+def drawback(signature: str, operands: Operands) -> str | None:
+    """Why the kernel would need data gathered that the reference does not, if the types show it."""
+    arrays = present(operands)
+    mesh = _mesh(arrays)
+    if len(set(mesh.axis_types)) > 1 and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        return "the mesh mixes Auto axes with others"
+    specs = [jax.typeof(x).sharding.spec for x in arrays]
+    if any(each.unreduced or each.reduced for each in specs):
+        return "an operand is sharded as reduced or unreduced"
+    axes = Axes.parse(signature, operands)
+    if any(mesh.shape[axis] > 1 for axis in mesh_axes(_typed_placement(axes, arrays, mesh), axes.whole())):
+        return "the feature axis is sharded"
+    return None
+
+
+def align(signature: str, operands: Operands) -> list[Any]:
+    """Gives the operands of a `custom_vjp` one sharding type, the first operand's.
+
+    Their cotangents then have the type that the backward kernel gives them, and JAX transposes
+    these casts into whatever sums over devices remain.
+    """
+    arrays = present(shard_alike(signature, operands))
+    varying = frozenset().union(*map(varying_axes, arrays))
+    return restore([vary(x, varying) for x in arrays], operands)
+
+
+def shard_alike(signature: str, operands: Operands) -> list[Any]:
+    """On an Explicit mesh, splits each axis of every operand as the first operand that has it does."""
+    arrays = present(operands)
+    mesh = _mesh(arrays)
+    if mesh.explicit_axes and not any(jax.typeof(x).sharding.spec.reduced for x in arrays):
+        axes = Axes.parse(signature, operands)
+        arrays = _reshard(arrays, axes.operands, _typed_placement(axes, arrays, mesh), mesh)
+    return restore(arrays, operands)
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The axes of an enclosing `shard_map` over which `x` may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def vary(x: jax.Array, over: frozenset[str]) -> jax.Array:
+    missing = over - varying_axes(x)
+    return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+
+def _mesh(arrays: Sequence[jax.Array]) -> AbstractMesh:
+    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _taken_by_vmap(mesh: AbstractMesh) -> frozenset[str]:
+    """The Explicit axes that enclosing vmaps keep from `shard_map`. JAX has no public way to ask, except by trying."""
+    taken = set(mesh.explicit_axes)
+
+    def note_the_rest() -> None:
+        taken.difference_update(jax.sharding.get_abstract_mesh().manual_axes)
+
+    if taken:
+        with contextlib.suppress(ValueError):  # Raised if they keep all.
+            jax.eval_shape(jax.shard_map(note_the_rest, mesh=mesh, in_specs=(), out_specs=None))
+    return frozenset(taken)
+
+
+def _typed_placement(axes: Axes, arrays: Sequence[jax.Array], mesh: AbstractMesh) -> Placement:
+    return axes.place([jax.typeof(x).sharding.spec for x in arrays], [x.shape for x in arrays], mesh.shape)
+
+
+def _reshard(arrays: Sequence[jax.Array], names: Any, placement: Placement, mesh: AbstractMesh) -> list[jax.Array]:
+    if not mesh.explicit_axes:
+        return list(arrays)
+    return [jax.reshard(x, NamedSharding(mesh, spec(placement, n))) for x, n in zip(arrays, names, strict=True)]
+
+
+def _rows(placement: Placement) -> list[str]:
+    return [name for name in placement if not name.startswith("vmap")]
+
+
+def _copies(axes: Axes, placement: Placement, mesh: Mesh | AbstractMesh) -> tuple[int, ...]:
+    over = mesh_axes(placement, _rows(placement)) if any(axes.summed) else ()
+    return tuple(
+        math.prod(mesh.shape[axis] for axis in over if axis not in mesh_axes(placement, names))
+        for names in axes.operands
+    )
+
+
+def _joined(local: Local, axes: Axes, placement: Placement, results: list[jax.Array]) -> list[jax.Array]:
+    """One device's results, joined with those of the other devices where the signature calls for it."""
+    if any(axes.summed):
+        over = mesh_axes(placement, _rows(placement))
+        return [lax.psum(x, over) if summed and over else x for x, summed in zip(results, axes.summed, strict=True)]
+    lost = mesh_axes(placement, [name for name in _rows(placement) if not any(name in names for names in axes.results)])
+    return local.merge(results, lost) if lost else results
+
+
+def _on_typed_shardings(
+    local: Local, axes: Axes, arrays: Sequence[jax.Array], gathered: frozenset[str]
+) -> list[jax.Array]:
+    """For Explicit axes, whose shardings are known while tracing. Any Auto axes are gathered."""
+    mesh = _mesh(arrays)
+    given = _typed_placement(axes, arrays, mesh)
+    placement = {name: split for name, split in rows_only(given).items() if gathered.isdisjoint(split)}
+
+    def run(*shards: jax.Array) -> list[jax.Array]:
+        return _joined(local, axes, placement, local.run(_copies(axes, placement, mesh), *shards))
+
+    if not gathered.issuperset(mesh.explicit_axes + mesh.auto_axes):
+        run = jax.shard_map(
+            run,
+            mesh=mesh,
+            in_specs=tuple(spec(placement, names) for names in axes.operands),
+            out_specs=[spec(placement, names) for names in axes.results],
+            check_vma=False,
+        )
+    return _reshard(run(*_reshard(arrays, axes.operands, placement, mesh)), axes.results, given, mesh)
+
+
+def _on_auto_mesh(local: Local, axes: Axes, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """For Auto axes or no mesh, where only the compiler knows the shardings. On one device this is a plain call."""
+
+    @custom_partitioning
+    def whole(*arrays: jax.Array) -> list[jax.Array]:
+        return local.run((1,) * len(arrays), *arrays)
+
+    # Equal layers share this function, but XLA partitions each of them anew. Lowering once saves
+    # that time, and keeps their kernels the same to the byte, so that they are compiled once too.
+    @functools.cache
+    def lowered(platform: str, copies: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
+        allowed = [export.DisabledSafetyCheck.custom_call(name) for name in ("mosaic_gpu_v2", "AllocateBuffer")]
+        with jax.set_mesh(None):
+            run = jax.jit(functools.partial(local.run, copies))
+            return export.export(run, platforms=[platform], disabled_checks=allowed)(*shards).call
+
+    def partition(mesh: Mesh, operands: Any, _: Any) -> Any:
+        placement: Placement = {}
+        if mesh.empty:  # The program names no mesh, so there are no axes to run over: use whole arrays.
+            mesh = Mesh(np.array(list(operands[0].sharding.device_set)), ("all",))
+        else:
+            specs, shapes = zip(*((x.sharding.spec, x.shape) for x in operands), strict=True)
+            placement = rows_only(axes.place(specs, shapes, mesh.shape))
+        results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
+        inputs = tuple(NamedSharding(mesh, spec(placement, names)) for names in axes.operands)
+
+        platform = "cpu" if mesh.devices.flat[0].platform == "cpu" else "cuda"
+        shards = (jax.ShapeDtypeStruct(s.shard_shape(x.shape), x.dtype) for s, x in zip(inputs, operands, strict=True))
+        one_device = lowered(platform, _copies(axes, placement, mesh), *shards)
+
+        def run(*arrays: jax.Array) -> list[jax.Array]:
+            # This is traced while compiling, maybe under the caller's Explicit mesh. `mesh` is all Auto.
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return _joined(local, axes, placement, one_device(*arrays))
+
+        return mesh, run, results, inputs
+
+    rule = SdyShardingRule(
+        tuple(ArrayMapping(*names) for names in axes.operands),
+        tuple(ArrayMapping(*names) for names in axes.results),
+        need_replication_factors=axes.whole(),
+    )
+    whole.def_partition(partition, sharding_rule=rule)
+    return whole(*arrays)

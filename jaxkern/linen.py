@@ -1,0 +1,87 @@
+"""Stand-ins for `flax.linen`'s norms and `TrainState`, and a RoPE module.
+
+The classes keep flax's names, because linen derives checkpoint keys from them.
+"""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
+from flax.training import train_state
+
+from jaxkern import optim
+from jaxkern._ops.norm import layers
+from jaxkern._ops.rope.api import rope
+from jaxkern._ops.rope.config import RopeConfig
+
+__all__ = ["LayerNorm", "RMSNorm", "RoPE", "TrainState"]
+
+
+class LayerNorm(nn.LayerNorm):
+    """`flax.linen.LayerNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`.
+
+    >>> import jax, jax.numpy as jnp, jaxkern.linen
+    >>> y, variables = jaxkern.linen.LayerNorm().init_with_output(jax.random.key(0), jnp.array([9999.0, 10001.0]))
+    >>> y.round(3).tolist(), sorted(variables["params"])
+    ([-1.0, 1.0], ['bias', 'scale'])
+    """
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "use_fast_variance", False)  # So that flax's own code, where it runs, is stable too.
+        super().__post_init__()
+
+    @nn.compact
+    def __call__(self, x: Any, *, mask: jax.Array | None = None, residual: jax.Array | None = None) -> Any:
+        return _norm(self, True, super().__call__, x, mask, residual)
+
+
+class RMSNorm(nn.RMSNorm):
+    """`flax.linen.RMSNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`."""
+
+    @nn.compact
+    def __call__(self, x: Any, *, mask: jax.Array | None = None, residual: jax.Array | None = None) -> Any:
+        return _norm(self, False, super().__call__, x, mask, residual)
+
+
+class RoPE(nn.Module):
+    """`jaxkern.rope` as a module, on `(..., seq, heads, head_dim)`. It has no variables."""
+
+    config: RopeConfig = dataclasses.field(default=RopeConfig())
+
+    def __call__(self, x: jax.Array, positions: jax.Array | None = None) -> jax.Array:
+        return rope(x, positions, self.config)
+
+
+class TrainState(train_state.TrainState):
+    """`flax.training.train_state.TrainState`, stepping with `jaxkern.optim.step`. Donate it to `jax.jit`."""
+
+    def apply_gradients(self, *, grads: Any, extra_args: Mapping[str, Any] | None = None, **kwargs: Any) -> Self:
+        """As flax's. `extra_args`, such as `{"loss_scale": scale}`, go to the optimizer."""
+
+        def step(grads: Any, params: Any) -> tuple[Any, Any]:
+            return optim.step(self.tx, grads, self.opt_state, params, **(extra_args or {}))
+
+        if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:  # Flax's fp8 statistics.
+            inner, opt_state = step(grads["params"], self.params["params"])
+            params = {"params": inner, OVERWRITE_WITH_GRADIENT: grads[OVERWRITE_WITH_GRADIENT]}
+        else:
+            params, opt_state = step(grads, self.params)
+        return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
+
+
+def _norm(layer: Any, centre: bool, stock: Callable[..., Any], x: Any, mask: Any, residual: Any) -> Any:
+    x = jnp.asarray(x)
+    if not layers.takes(layer, centre, x, mask):
+        return layers.with_flax(stock, x, residual, mask)
+
+    def param(name: str, wanted: bool) -> Any:
+        if not wanted:
+            return None
+        return layer.param(name, getattr(layer, f"{name}_init"), layers.feature_shape(layer, x), layer.param_dtype)
+
+    scale, bias = param("scale", layer.use_scale), param("bias", centre and layer.use_bias)
+    return layers.normalise(layer, centre, x, residual, scale, bias)

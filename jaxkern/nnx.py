@@ -1,0 +1,96 @@
+"""Stand-ins for `flax.nnx`'s norms, `RoPE` and `Optimizer`. Each holds the same variables as flax's."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from flax.nnx.nn import dtypes
+
+from jaxkern import optim
+from jaxkern._ops.adam.transformation import OnePassUpdate
+from jaxkern._ops.norm import layers
+from jaxkern._ops.rope.api import rope
+from jaxkern._ops.rope.config import RopeConfig
+
+__all__ = ["LayerNorm", "Optimizer", "RMSNorm", "RoPE"]
+
+
+class LayerNorm(nnx.LayerNorm):
+    """`flax.nnx.LayerNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`.
+
+    >>> import jax.numpy as jnp, jaxkern.nnx
+    >>> from flax import nnx
+    >>> jaxkern.nnx.LayerNorm(2, rngs=nnx.Rngs(0))(jnp.array([9999.0, 10001.0])).round(3).tolist()
+    [-1.0, 1.0]
+    """
+
+    @functools.wraps(nnx.LayerNorm.__init__)  # type: ignore[misc]
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs)
+        self.use_fast_variance = False  # So that flax's own code, where it runs, is stable too.
+
+    def __call__(self, x: Any, *, mask: jax.Array | None = None, residual: jax.Array | None = None) -> Any:
+        return _norm(self, True, super().__call__, x, mask, residual)
+
+
+class RMSNorm(nnx.RMSNorm):
+    """`flax.nnx.RMSNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`."""
+
+    def __call__(self, x: Any, mask: jax.Array | None = None, *, residual: jax.Array | None = None) -> Any:
+        return _norm(self, False, super().__call__, x, mask, residual)
+
+
+class RoPE(nnx.RoPE):
+    """`flax.nnx.RoPE` on the kernel, on `(..., seq, dim)`. `config` selects any other variant, in place of `theta`.
+
+    `embedding_size` and `max_seq_len` still make flax's tables, so that checkpoints match. The rotation
+    does not read them: their float32 angles drift at long positions.
+    """
+
+    def __init__(
+        self,
+        theta: float = 10000.0,
+        embedding_size: int | None = None,
+        max_seq_len: int | None = None,
+        *,
+        config: RopeConfig | None = None,
+    ) -> None:
+        if config is not None and theta not in (RopeConfig.theta, config.theta):
+            raise ValueError(f"theta={theta} contradicts config.theta={config.theta}; give only one")
+        self.config = RopeConfig(theta) if config is None else config
+        super().__init__(self.config.theta, embedding_size, max_seq_len)
+
+    def __call__(self, x: jax.Array, input_positions: jax.Array | None = None) -> jax.Array:
+        if x.ndim < 2:
+            raise ValueError(f"x must have shape (..., seq, dim); got shape {x.shape}")
+        if input_positions is not None:  # As in flax, the positions' leading axes broadcast against x's.
+            input_positions = jnp.expand_dims(input_positions, range(x.ndim - 1 - jnp.ndim(input_positions)))
+        return rope(x[..., None, :], input_positions, self.config)[..., 0, :]
+
+
+class Optimizer(nnx.Optimizer):
+    """`flax.nnx.Optimizer`, stepping with `jaxkern.optim.step`. Donate it and the model to `nnx.jit`."""
+
+    def update(self, model: Any, grads: Any, /, **kwargs: Any) -> Any:
+        """As flax's. The one pass makes no updates, so it returns each parameter's change; unused, jit drops that."""
+        if not isinstance(self.tx.update, OnePassUpdate):
+            return super().update(model, grads, **kwargs)
+        old, grads = (nnx.as_pure(nnx.state(tree, self.wrt, graph=self.graph)) for tree in (model, grads))
+        new, opt_state = optim.step(self.tx, grads, nnx.as_pure(self.opt_state), old, **nnx.as_pure(kwargs))
+        nnx.update(model, new)
+        nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
+        self.step[...] += 1
+        return jax.tree.map(jnp.subtract, new, old)
+
+
+def _norm(layer: Any, centre: bool, stock: Callable[..., Any], x: Any, mask: Any, residual: Any) -> Any:
+    x = jnp.asarray(x)
+    if not layers.takes(layer, centre, x, mask):
+        return layers.with_flax(stock, x, residual, mask)
+    params = [None if param is None else param[...] for param in [layer.scale, *([layer.bias] if centre else [])]]
+    if layer.promote_dtype is not dtypes.promote_dtype:  # The default only casts, which the kernel does on the fly.
+        x, *params = layer.promote_dtype((x, *params), dtype=layer.dtype)
+    return layers.normalise(layer, centre, x, residual, params[0], params[1] if centre else None)

@@ -1,0 +1,24 @@
+"""Each op in plain jnp, with the same arguments less `backend`. The "xla" backend runs this code."""
+
+from jaxkern._ops.awq.reference import dequantize_awq
+from jaxkern._ops.norm.reference import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._ops.reduce.reference import argmax, col_sum, row_sum
+from jaxkern._ops.rope.reference import apply_rope, rms_norm_rope, rope
+from jaxkern._ops.softmax.reference import cross_entropy, log_softmax, softmax
+
+__all__ = [
+    "add_layer_norm",
+    "add_rms_norm",
+    "apply_rope",
+    "argmax",
+    "col_sum",
+    "cross_entropy",
+    "dequantize_awq",
+    "layer_norm",
+    "log_softmax",
+    "rms_norm",
+    "rms_norm_rope",
+    "rope",
+    "row_sum",
+    "softmax",
+]

@@ -1,0 +1,77 @@
+"""Checks an op, on any backend, against its reference run in float64."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern import reference
+
+__all__ = ["assert_matches_reference"]
+
+# Relative L2 error. Sums over rows and softmax get 1e-5 in float32.
+_TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
+
+
+def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
+    """Raises AssertionError unless `op(*args, **kwargs)` and its gradients match the reference.
+
+    `op` is one of jaxkern's functions. Gradients are taken for every floating-point array argument,
+    with a seeded random cotangent. The relative L2 error may be 2e-6 in float32 (1e-5 for sums over
+    rows and for softmax), 5e-4 in float16 and 4e-3 in bfloat16. Pass `backend="mosaic"` to be sure that the kernel ran.
+
+    >>> import jax, jaxkern as jk, jaxkern.testing
+    >>> jaxkern.testing.assert_matches_reference(jk.rms_norm, jax.random.normal(jax.random.key(0), (4, 64)))
+    """
+    name = getattr(op, "__name__", None)
+    if name not in reference.__all__:
+        raise TypeError(f"op must be one of jaxkern's functions ({', '.join(reference.__all__)}); got {op!r}")
+    arguments = inspect.signature(op).bind(*args, **kwargs).arguments
+    inputs = {key: jnp.asarray(value) for key, value in arguments.items() if _is_float_array(value)}
+
+    if name == "argmax":
+        np.testing.assert_array_equal(op(**arguments), np.argmax(_float64(inputs["x"]), axis=-1), err_msg=name)
+        return
+    results, pullback = jax.vjp(lambda inputs: op(**arguments | inputs), inputs)
+    rng = np.random.default_rng(0)
+    cotangents = jax.tree.map(lambda y: jnp.zeros_like(y) + rng.standard_normal(y.shape).astype(y.dtype), results)
+    (gradients,) = pullback(cotangents)
+
+    with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
+        exact = jax.tree.map(_float64, inputs)
+        if "residual" in inputs:  # The op normalises the sum as it returns it: rounded.
+            total = (exact["x"] + exact["residual"]).astype(np.float64 if results[1].itemsize == 8 else np.float32)
+            exact["residual"] = _float64(total.astype(results[1].dtype)) - exact["x"]
+        others = jax.device_get({key: value for key, value in arguments.items() if key not in ("backend", "dtype")})
+        expected, pullback = jax.vjp(lambda exact: getattr(reference, name)(**others | exact), exact)
+        (expected_gradients,) = pullback(jax.tree.map(_float64, cotangents))
+
+    loose = name in ("softmax", "log_softmax", "cross_entropy", "col_sum")
+    for i, (got, want) in enumerate(zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True)):
+        _assert_close(f"{name}: result {i}", got, want, loose)
+    for key, got in gradients.items():
+        _assert_close(
+            f"{name}: the gradient of {key}", got, expected_gradients[key], loose or key not in ("x", "residual")
+        )
+
+
+def _is_float_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray) and value.ndim > 0 and jnp.issubdtype(value.dtype, jnp.floating)
+
+
+def _float64(x: Any) -> np.ndarray:
+    return np.asarray(x).astype(np.float64)
+
+
+def _assert_close(what: str, got: jax.Array, want: Any, loose: bool) -> None:
+    tolerance = 1e-5 if loose and got.dtype == jnp.float32 else _TOLERANCES[got.dtype.name]
+    actual, want = _float64(got), _float64(want)
+    finite = np.isfinite(want)
+    if actual.shape != want.shape or not np.array_equal(actual[~finite], want[~finite], equal_nan=True):
+        raise AssertionError(f"{what} differs from the reference in its shape, or in where it is NaN or infinite")
+    error, size = np.linalg.norm(actual[finite] - want[finite]), np.linalg.norm(want[finite])
+    if not error <= tolerance * (size or 1):
+        raise AssertionError(f"{what} has relative error {error / (size or 1):.2g}; {got.dtype} allows {tolerance:g}")
