@@ -1,0 +1,135 @@
+"""What a benchmark is made of: a `Case`, and contenders written in JAX or PyTorch."""
+
+import abc
+import dataclasses
+import functools
+import importlib.util
+import re
+import time
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+OURS = "jaxkern"
+
+
+@dataclasses.dataclass
+class Contender:
+    """`bind(inputs)` gives a function that runs once and returns the results to check. It may fill in `facts`."""
+
+    bind: Callable[[Any], Callable[[], Sequence[Any]]]
+    facts: dict[str, float] = dataclasses.field(default_factory=dict)
+
+
+class Case(abc.ABC):
+    """One job at one size. Subclasses are frozen dataclasses, which worker processes are sent."""
+
+    op: str
+    tolerance = 4e-3  # Relative L2 error allowed to jaxkern. Peers, which round more often, get 2e-2.
+
+    @property
+    def needs_memory(self) -> bool:
+        """So much that only a few workers may take such cases."""
+        return False
+
+    @property
+    @abc.abstractmethod
+    def label(self) -> str: ...
+
+    @property
+    @abc.abstractmethod
+    def bytes(self) -> int:
+        """The least that the job can move to and from memory."""
+
+    @abc.abstractmethod
+    def inputs(self) -> Any: ...
+
+    @abc.abstractmethod
+    def expected(self, inputs: Any) -> Sequence[jax.Array]: ...
+
+    @abc.abstractmethod
+    def contenders(self) -> dict[str, Contender]: ...
+
+
+@functools.partial(jax.jit, static_argnums=(1, 2))
+def random(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
+    """Values that bfloat16 holds exactly, so that every contender sees the same inputs."""
+    return jax.random.normal(jax.random.key(seed, impl="rbg"), shape, jnp.bfloat16).astype(dtype)
+
+
+def installed(module: str) -> bool:
+    return importlib.util.find_spec(module) is not None
+
+
+def compile_once(f: Any, facts: dict[str, float]) -> Callable[..., Any]:
+    """Compiles the jitted `f` at its first call, and notes in `facts` what that took and gave."""
+    compiled = None
+
+    def call(*args: Any) -> Any:
+        nonlocal compiled
+        if compiled is None:
+            start = time.perf_counter()
+            compiled = f.lower(*args).compile()
+            facts["compile_s"] = time.perf_counter() - start
+            facts["temporary_bytes"] = compiled.memory_analysis().temp_size_in_bytes
+            # The timer sees kernels only, so any plain copy of an array has to be counted here.
+            facts["copies"] = len(re.findall(r"\[\d[^=\n]* copy\(", compiled.as_text()))
+        return compiled(*args)
+
+    return call
+
+
+def in_jax(f: Callable[..., Sequence[jax.Array]]) -> Contender:
+    facts: dict[str, float] = {}
+    call = compile_once(jax.jit(f), facts)
+    return Contender(lambda inputs: lambda: call(*inputs), facts)
+
+
+def both_passes(f: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
+    """`f`'s forward and backward pass, as a function of `(arguments, cotangents)`. Returns results and gradients."""
+
+    def run(args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> list[jax.Array]:
+        results, pullback = jax.vjp(lambda *args: jax.tree.leaves(f(*args)), *args)
+        # In a model other layers lie between the passes, so XLA may not merge them here.
+        results, cotangents = jax.lax.optimization_barrier((results, list(cotangents)))
+        return _distinct(results, pullback(cotangents))
+
+    return run
+
+
+def in_float32(f: Callable[..., Any], inputs: Any) -> list[jax.Array]:
+    """`both_passes(f)` on float32 copies of the inputs."""
+    return jax.jit(lambda inputs: both_passes(f)(*jax.tree.map(jnp.float32, inputs)))(inputs)
+
+
+def to_torch(x: jax.Array) -> Any:
+    import torch
+
+    return torch.from_dlpack(x.block_until_ready()).clone()  # A copy, because Liger writes to its inputs.
+
+
+def both_passes_in_torch(f: Callable[..., Any], *, compiled: bool = False) -> Contender:
+    """As `both_passes`. Parameters take the activations' dtype, which PyTorch's fused kernels need."""
+    import torch
+
+    torch._dynamo.config.recompile_limit = 1000
+    f = torch.compile(f, dynamic=False, fullgraph=True) if compiled else f
+
+    def bind(inputs: Any) -> Callable[[], Sequence[Any]]:
+        args, cotangents = jax.tree.map(to_torch, inputs)
+        args = [arg.to(args[0].dtype).requires_grad_() for arg in args]
+
+        def run() -> Sequence[Any]:
+            results = jax.tree.leaves(f(*args))
+            return _distinct(results, torch.autograd.grad(results, args, cotangents))
+
+        return run
+
+    return Contender(bind)
+
+
+def _distinct(results: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
+    """Two results mean a fused add, whose operands share one gradient. Returning it twice would force a copy."""
+    return [*results, *gradients[len(results) - 1 :]]

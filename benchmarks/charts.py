@@ -1,0 +1,60 @@
+"""The charts in docs/."""
+
+import pathlib
+
+import matplotlib as mpl
+import numpy as np
+from matplotlib.figure import Figure
+
+from benchmarks.case import OURS
+from benchmarks.report import Run, share
+
+HEADLINE = [
+    ("layer_norm", "16384 x 4096 bfloat16", "LayerNorm\n4096 wide"),
+    ("rms_norm", "65536 x 768 bfloat16", "RMSNorm\n768 wide"),
+    ("rms_norm", "4096 x 16384 bfloat16", "RMSNorm\n16384 wide"),
+    ("rope", "4 x 4096 x 32 x 128", "RoPE"),
+    ("rms_norm_rope", "4 x 4096 x 32 x 128", "RMSNorm\nand RoPE"),
+    ("cross_entropy", "1047 x 128256", "Cross-\nentropy"),
+    ("adam", "GPT-2 124M, clipped", "AdamW,\nclipped"),
+]
+# Each bar's colour, and the contenders whose best it shows.
+BARS = {
+    OURS: ("#0072b2", [OURS]),
+    "stock JAX, flax or optax": ("#999999", ["flax", "optax", "stock JAX", "stock JAX, rotate_half"]),
+    "torch.compile or fused AdamW": ("#e69f00", ["torch.compile", "PyTorch fused"]),
+    "Liger": ("#009e73", ["Liger"]),
+}
+
+
+def draw(runs: dict[str, Run], folder: pathlib.Path) -> None:
+    with mpl.rc_context(
+        {"svg.hashsalt": "jaxkern", "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
+    ):
+        for name, plot in (("ops", _ops), ("curves", _curves)):
+            figure = Figure(figsize=(9, 3.6), layout="constrained")
+            plot(figure, runs)
+            figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
+
+
+def _ops(figure: Figure, runs: dict[str, Run]) -> None:
+    axes, run = figure.subplots(), runs["ops"]
+    cases = {(case["op"], case["label"]): case for case in run["cases"]}
+    for i, (label, (colour, names)) in enumerate(BARS.items()):
+        heights = [max(share(run, cases[op, case], name) or 0 for name in names) for op, case, _ in HEADLINE]
+        bars = axes.bar(np.arange(len(HEADLINE)) + 0.21 * (i - 1.5), heights, 0.2, color=colour, label=label)
+        axes.bar_label(bars, [f"{height:.0f}" if height else "" for height in heights], fontsize=8)
+    axes.set_xticks(range(len(HEADLINE)), [title for *_, title in HEADLINE])
+    axes.set(ylabel=f"% of copy speed\n{run['card']}", ylim=(0, 108))
+    figure.legend(loc="outside upper center", ncols=len(BARS), frameon=False)
+
+
+def _curves(figure: Figure, runs: dict[str, Run]) -> None:
+    colours: dict[str, str] = {}
+    for axes, run in zip(figure.subplots(1, 2), (runs["curves"], runs["curves_cpu"]), strict=True):
+        for name, losses in run["losses"].items():
+            means = np.reshape(losses, (-1, 5)).mean(axis=1)
+            colour, style = colours.setdefault(name, f"C{len(colours)}"), "--" if name.startswith("stock") else "-"
+            axes.plot(np.arange(len(means)) * 5 + 2, means, style, color=colour, label=name, linewidth=1.2)
+        axes.set(title=run["card"], xlabel="step", ylabel="loss, mean over 5 steps")
+        axes.legend(frameon=False, fontsize=9)

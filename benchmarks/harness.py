@@ -1,0 +1,267 @@
+"""Runs cases: checks every contender's results, then times each alone on the GPU.
+
+Compiling takes far longer than measuring, so worker processes compile and check side by side. Only
+when all have finished do they take turns at timing.
+"""
+
+import collections
+import contextlib
+import dataclasses
+import importlib.metadata
+import itertools
+import math
+import multiprocessing
+import os
+import queue
+import sys
+import threading
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic.gpu import profiler
+
+from benchmarks.case import OURS, Case, Contender, in_jax, random
+
+_REPEATS = 15
+_LARGE_WORKERS = 4
+_PEER_TOLERANCE = 2e-2
+
+
+@dataclasses.dataclass(frozen=True)
+class Copy(Case):
+    """The yardstick: `x + 1` on 256 MiB of float32."""
+
+    op = "copy"
+    label = "x + 1"
+    bytes = 2 << 28
+
+    def inputs(self) -> Any:
+        return [random(0, (1 << 26,), jnp.float32)]
+
+    def expected(self, inputs: Any) -> Sequence[jax.Array]:
+        return [inputs[0] + 1]
+
+    def contenders(self) -> dict[str, Contender]:
+        return {"XLA": in_jax(lambda x: [x + 1])}
+
+
+def share_gpu() -> bool:
+    """Lets workers share the GPU, and says if there is one. Call it before anything else touches JAX's devices."""
+    os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"
+    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
+    return jax.default_backend() == "gpu"
+
+
+def require_gpu() -> None:
+    if not share_gpu():
+        sys.exit(
+            "The benchmarks need an NVIDIA GPU, and JAX sees none. For one, install with the extra cuda13 or cuda12."
+        )
+
+
+def run(cases: Sequence[Case], jobs: int, seconds: float = math.inf) -> Iterator[dict[str, Any]]:
+    """Measures the copy speed and `cases`. Yields all results so far after each, so that a crash loses none.
+
+    Small cases that no worker has begun to compile after `seconds` are left out.
+    """
+    small, large = ([case for case in cases if case.needs_memory == wanted] for wanted in (False, True))
+    results = itertools.chain(
+        _run_pool([Copy(), *small], jobs, time.time() + seconds), _run_pool(large, min(jobs, _LARGE_WORKERS), math.inf)
+    )
+    _, copy = next(results)
+    header, measured = machine() | {"copy_gb_per_s": round(Copy.bytes / copy["XLA"]["us"] / 1e3, 1)}, {}
+    for case, contenders in results:
+        row = {"op": case.op, "label": case.label, "bytes": case.bytes, "contenders": contenders}
+        measured[case.op, case.label] = row
+        yield header | {"cases": [measured[key] for each in cases if (key := (each.op, each.label)) in measured]}
+
+
+def _run_pool(cases: Sequence[Case], jobs: int, deadline: float) -> Iterator[tuple[Case, dict[str, Any]]]:
+    """Each case and its results, starting with the first."""
+    context = multiprocessing.get_context("spawn")
+    jobs = min(jobs, len(cases))
+    done, taken, ready, turn = context.Queue(), context.Value("i", 0), context.Barrier(jobs), context.Lock()
+    arguments = (cases, deadline, taken, ready, turn, done)
+    workers = [context.Process(target=_work, args=arguments, daemon=True) for _ in range(jobs)]
+    for worker in workers:
+        worker.start()
+    finished = 0
+    while finished < jobs:
+        with contextlib.suppress(queue.Empty):
+            if result := done.get(timeout=1):
+                yield result
+            finished += not result
+        if any(worker.exitcode for worker in workers):
+            sys.exit("A benchmark process failed; its error is above.")
+    for worker in workers:
+        worker.kill()
+    for worker in workers:
+        worker.join()
+
+
+def machine() -> dict[str, Any]:
+    versions = {}
+    for package in ("jax", "flax", "optax", "torch", "liger-kernel"):
+        with contextlib.suppress(importlib.metadata.PackageNotFoundError):
+            versions[package] = importlib.metadata.version(package)
+    return {"card": jax.devices()[0].device_kind, "versions": versions}
+
+
+def _work(cases: Sequence[Case], deadline: float, taken: Any, ready: threading.Barrier, turn: Any, done: Any) -> None:
+    prepared = {}
+    while True:
+        with taken.get_lock():
+            index, taken.value = taken.value, taken.value + 1
+        if index >= len(cases) or (index and time.time() > deadline):
+            break
+        try:
+            prepared[index] = _check(cases[index])
+            _release_memory()
+        except Exception as failure:  # One broken case must not cost the others their results.
+            prepared[index] = {}, {OURS: _describe(failure)}
+    if 0 in prepared:
+        turn.acquire()
+    ready.wait()
+    if 0 not in prepared:
+        turn.acquire()
+    for index, (contenders, errors) in prepared.items():
+        results: dict[str, Any] = {name: {"error": error} for name, error in errors.items()}
+        inputs = None
+        for name, contender in contenders.items():
+            try:
+                inputs = cases[index].inputs() if inputs is None else inputs
+                results[name] = _time(contender.bind(inputs)) | contender.facts
+                _release_memory()
+            except Exception as failure:
+                results[name] = {"error": _describe(failure)}
+        done.put((cases[index], results))
+    done.put(None)
+    done.close()
+    done.join_thread()  # Sends these results before the next worker's.
+    turn.release()
+
+
+def _describe(failure: Exception) -> str:
+    return f"{type(failure).__name__}: {failure}".splitlines()[0][:200]
+
+
+def _check(case: Case) -> tuple[dict[str, Contender], dict[str, str]]:
+    """The contenders that give the right results, and what went wrong with the others."""
+    inputs = case.inputs()
+    expected = case.expected(inputs)
+    passed, errors = {}, {}
+    for name, contender in case.contenders().items():
+        try:
+            results = _wait(contender.bind(inputs)())
+            error = max(float(_error(_to_jax(got), want)) for got, want in zip(results, expected, strict=True))
+            if not error <= (case.tolerance if name.startswith(OURS) else _PEER_TOLERANCE):
+                raise ValueError(f"wrong result: relative error {error:.2g}")
+            passed[name] = contender
+        except Exception as failure:  # A peer may refuse a shape; the report says so.
+            errors[name] = _describe(failure)
+    return passed, errors
+
+
+@jax.jit
+def _error(got: jax.Array, want: jax.Array) -> jax.Array:
+    got, want = got.astype(jnp.float32), want.astype(jnp.float32)
+    return jnp.nan_to_num(jnp.linalg.vector_norm(got - want) / jnp.linalg.vector_norm(want), nan=jnp.inf)
+
+
+def _to_jax(result: Any) -> jax.Array:
+    if isinstance(result, tuple):  # Heads that a peer keeps in separate arrays.
+        return jnp.concatenate([_to_jax(part) for part in result], axis=-2)
+    return result if isinstance(result, jax.Array) else jnp.from_dlpack(result.detach().contiguous())
+
+
+def _wait(results: Any) -> Any:
+    if "torch" in sys.modules and sys.modules["torch"].cuda.is_initialized():
+        sys.modules["torch"].cuda.synchronize()
+    return jax.block_until_ready(results)
+
+
+def _release_memory() -> None:
+    if "torch" in sys.modules:
+        sys.modules["torch"].cuda.empty_cache()
+
+
+class _Repeated:
+    """Runs a function several times. It passes for a jitted one, so that the profiler calls it as it is."""
+
+    trace = lower = True
+
+    def __init__(self, run: Callable[[], Any], repeats: int) -> None:
+        self.run, self.repeats = run, repeats
+
+    def __call__(self) -> None:
+        for _ in range(self.repeats):  # Without waiting in between: an idle GPU starts slowly.
+            results = self.run()
+        _wait(results)
+
+
+def kernel_times(run: Callable[[], Any], repeats: int) -> list[tuple[str, float]]:
+    """The name and median microseconds of each kernel that `run` launches. CUPTI sees PyTorch's too."""
+    _, kernels = profiler.Cupti(finalize=False).measure(_Repeated(run, repeats), aggregate=False)()
+    by_name = collections.defaultdict(list)
+    for name, ms in kernels:
+        by_name[name].append(ms * 1e3)
+    # Records from different threads arrive out of order, but those of one kernel keep theirs.
+    return [
+        (name, float(us)) for name, times in by_name.items() for us in np.median(np.reshape(times, (repeats, -1)), 0)
+    ]
+
+
+def wall_ms(step: Callable[[], Any], steps: int) -> float:
+    """Wall time of one call: the median of three runs of `steps` calls, after three calls to warm up."""
+
+    def timed(count: int) -> float:
+        start = time.perf_counter()
+        jax.block_until_ready([step() for _ in range(count)])
+        return (time.perf_counter() - start) / count * 1e3
+
+    timed(3)
+    return round(float(np.median([timed(steps) for _ in range(3)])), 2)
+
+
+def in_turns(
+    prepare: Callable[..., Callable[[], dict[str, Any]]], jobs: Sequence[tuple[Any, ...]]
+) -> Iterator[dict[str, Any]]:
+    """Runs every `prepare(*job)` at once, a process each; then the functions that they return, one at a time."""
+    context = multiprocessing.get_context("spawn")
+    ready, done, turns = context.Barrier(len(jobs) + 1), context.Queue(), [context.Event() for _ in jobs]
+    workers = [
+        context.Process(target=_take_turn, args=(prepare, job, ready, turn, done), daemon=True)
+        for job, turn in zip(jobs, turns, strict=True)
+    ]
+    for worker in workers:
+        worker.start()
+    ready.wait(timeout=1800)
+    for worker, turn in zip(workers, turns, strict=True):
+        turn.set()
+        worker.join()  # Its memory is free again before the next one starts.
+        yield {"error": f"exit code {worker.exitcode}"} if done.empty() else done.get()
+
+
+def _take_turn(prepare: Callable[..., Any], job: tuple[Any, ...], ready: Any, turn: Any, done: Any) -> None:
+    try:
+        try:
+            measure = prepare(*job)
+        finally:
+            ready.wait()
+            turn.wait()
+        done.put(measure())
+    except Exception as failure:
+        done.put({"error": _describe(failure)})
+    done.close()
+    done.join_thread()
+    os._exit(0)  # Tearing down gigabytes one buffer at a time takes longer than the measurement.
+
+
+def _time(run: Callable[[], Any]) -> dict[str, Any]:
+    medians = [us for _, us in kernel_times(run, _REPEATS)]
+    result: dict[str, Any] = {"us": round(float(sum(medians)), 2), "launches": len(medians)}
+    return result | ({"kernels_us": [round(float(us), 2) for us in medians]} if len(medians) <= 4 else {})

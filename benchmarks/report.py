@@ -1,0 +1,153 @@
+"""Turns saved results into the tables and charts of docs/performance.md: `python -m benchmarks.report`."""
+
+import json
+import pathlib
+import re
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import numpy as np
+
+from benchmarks.case import OURS
+
+ROOT = pathlib.Path(__file__).parents[1]
+RESULTS = ROOT / "benchmarks/results"
+PAGE = ROOT / "docs/performance.md"
+
+type Run = dict[str, Any]
+
+
+def save(path: pathlib.Path, run: Run) -> None:
+    """Writes JSON with one case a line."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(json.dumps(run).replace('{"op"', '\n{"op"') + "\n")
+
+
+def share(run: Run, case: Run, name: str) -> float | None:
+    """A contender's speed, in percent of the copy speed."""
+    us = case["contenders"].get(name, {}).get("us")
+    return us and case["bytes"] / us / run["copy_gb_per_s"] / 10
+
+
+def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
+    lines = [header, ["---", *["--:"] * (len(header) - 1)], *rows]
+    return "\n".join(f"| {' | '.join(line)} |" for line in lines)
+
+
+def machine(run: Run) -> str:
+    copy = f", copy speed {run['copy_gb_per_s']:,.0f} GB/s" if "copy_gb_per_s" in run else ""
+    return f"{run['card']}{copy}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
+
+
+def op_table(run: Run, op: str) -> str:
+    """Our time and share of copy speed, and how many times as long each peer takes."""
+    cases = [case for case in run["cases"] if case["op"] == op]
+    peers = list(dict.fromkeys(name for case in cases for name in case["contenders"] if name != OURS))
+
+    def row(case: Run) -> list[str]:
+        ours = case["contenders"][OURS]
+        if "error" in ours:
+            return [case["label"], ours["error"], *[""] * (len(peers) + 1)]
+        results = [case["contenders"].get(name) for name in peers]
+        ratios = [
+            "" if not each else f"{each['us'] / ours['us']:.2f}x" if "us" in each else "fails" for each in results
+        ]
+        return [case["label"], f"{ours['us']:.1f}", f"{share(run, case, OURS):.1f}%", *ratios]
+
+    return table([op, "µs", "of copy speed", *peers], map(row, cases))
+
+
+def compile_table(run: Run) -> str:
+    def row(case: Run) -> list[str]:
+        ours, stock = (case["contenders"][name] for name in (OURS, "optax"))
+        return [
+            case["label"],
+            f"{ours['compile_s']:.1f}",
+            f"{stock['compile_s']:.1f}",
+            f"{ours['temporary_bytes'] / 1e6:.2f}",
+        ]
+
+    cases = [case for case in run["cases"] if case["op"] == "adam" and "us" in case["contenders"][OURS]]
+    return table(["adam", "compile, s", "optax's, s", "temporaries, MB"], map(row, cases))
+
+
+def offload_table(run: Run) -> str:
+    def cells(each: Run) -> list[str]:
+        if "error" in each:
+            return [each["error"], ""]
+        return [f"{each['ms']:.0f}", f"{each['gpu_bytes'] / 1e9:.2f}" if "gpu_bytes" in each else ""]
+
+    header = [f"{run['parameters'] / 1e9:.2f}B parameters", "ms a step", "peak GPU memory, GB"]
+    return table(header, ([name, *cells(each)] for name, each in run["contenders"].items()))
+
+
+def memory_table(run: Run) -> str:
+    def row(case: Run) -> list[str]:
+        return [
+            case["label"],
+            *(f"{case['contenders'][name]['temporary_bytes'] / 1e6:.1f}" for name in (OURS, "stock JAX")),
+        ]
+
+    cases = [case for case in run["cases"] if case["op"] == "cross_entropy"]
+    return table(["peak memory beyond logits and gradient, MB", OURS, "optax"], map(row, cases))
+
+
+def step_tables(run: Run) -> str:
+    totals, parts = [], []
+    for model, ways in run["models"].items():
+        for way, each in ways.items():
+            if "error" in each or "error" in ways["stock"]:
+                totals.append([f"{model}, {way}", each.get("error", ""), "", "", ""])
+                continue
+            gain, peak = ways["stock"]["ms"] / each["ms"], each["peak_bytes"] / 1e9
+            totals.append(
+                [f"{model}, {way}", f"{each['ms']:.1f}", f"{gain:.2f}x", f"{peak:.1f}", f"{each['compile_s']:.0f}"]
+            )
+            parts.append([f"{model}, {way}", *(f"{ms:.1f}" for ms in each["ms_by_kind"].values())])
+    header = ["train step", "wall ms", "speed", "peak memory, GB", "compile, s"]
+    return (
+        table(header, totals) + "\n\n" + table(["kernel time, ms", OURS, "attention", "products", "XLA fusions"], parts)
+    )
+
+
+def curve_table(run: Run) -> str:
+    """How far each run is from the stock one, in means over 25 steps."""
+    means = {name: np.reshape(losses, (-1, 25)).mean(axis=1) for name, losses in run["losses"].items()}
+    header = ["examples/train.py", "final loss", "largest gap to stock"]
+    rows = {
+        name: [name, f"{each[-1]:.3f}", f"{np.abs(each - means['stock']).max():.3f}"] for name, each in means.items()
+    }
+    if not run["step_ms"]:
+        return table(header, rows.values())
+    return table([*header, "ms a step"], ([*row, str(run["step_ms"].get(name, ""))] for name, row in rows.items()))
+
+
+def main() -> None:
+    from benchmarks.charts import draw
+
+    runs = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+    draw(runs, PAGE.parent)
+    PAGE.write_text(fill(PAGE.read_text(), runs))
+
+
+def fill(page: str, runs: dict[str, Run]) -> str:
+    """Rewrites what stands between `<!-- RESULTS_FILE SECTION ... -->` and `<!-- end -->`."""
+
+    def section(match: re.Match[str]) -> str:
+        name, *parts = match[2].split()
+        special = {
+            "machine": machine,
+            "compile": compile_table,
+            "offload": offload_table,
+            "memory": memory_table,
+            "steps": step_tables,
+            "curves": curve_table,
+        }
+        texts = [special[part](runs[name]) if part in special else op_table(runs[name], part) for part in parts]
+        return f"{match[1]}\n" + "\n\n".join(texts) + "\n<!-- end -->"
+
+    return re.sub(r"(<!-- (?!end)(.*?) -->).*?<!-- end -->", section, page, flags=re.DOTALL)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,128 @@
+"""Times the kernels over launch shapes, to fit each op's `plans.py`: `python -m benchmarks.sweep --help`."""
+
+import argparse
+import dataclasses
+import itertools
+import os
+import pathlib
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from benchmarks import harness, report
+from benchmarks.case import OURS, Case, Contender, in_jax, random
+from benchmarks.norms import ARRAY_BYTES
+from jaxkern._ops.norm import kernels as norm
+from jaxkern._ops.norm import reference as norm_reference
+from jaxkern._ops.reduce import kernels as reduce
+from jaxkern._ops.rope import angles, rotation
+from jaxkern._ops.rope.config import RopeConfig, frequencies
+from jaxkern._ops.rope.kernels import Rotate
+from jaxkern._ops.softmax import kernels as softmax
+from jaxkern._ops.softmax.reference import Loss
+from jaxkern._runtime.axes import present
+from jaxkern._runtime.plan import Plan
+
+ON_CHIP = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "softmax", "rope")
+SPLIT = ("cross_entropy", "argmax", "row_sum", "col_sum")
+
+
+@dataclasses.dataclass(frozen=True)
+class Sweep(Case):
+    """One kernel under several plans. `operands` holds a shape and dtype, an array, or None for each."""
+
+    op: str
+    label: str = ""
+    kernel: Any = None
+    operands: tuple[Any, ...] = ()
+    plans: tuple[Plan, ...] = ()
+
+    @property
+    def bytes(self) -> int:
+        arrays = present([*self.operands, *jax.eval_shape(self.kernel.reference, *self.operands)])
+        return sum(x.size * x.dtype.itemsize for x in arrays)
+
+    def inputs(self) -> Any:
+        return [
+            random(i, x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x)
+            for i, x in enumerate(self.operands)
+        ]
+
+    def expected(self, inputs: Any) -> Sequence[jax.Array]:
+        return jax.jit(self.kernel.reference)(*inputs)
+
+    def contenders(self) -> dict[str, Contender]:
+        def planned(plan: Plan) -> Contender:
+            return in_jax(lambda *operands: dataclasses.replace(self.kernel, plan=plan)("mosaic", *operands))
+
+        return {f"{OURS} {dataclasses.astuple(plan)}": planned(plan) for plan in self.plans}
+
+
+def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, ...]]:
+    """Each of the op's kernels, followed by its operands."""
+    x = jax.ShapeDtypeStruct((ARRAY_BYTES // jnp.dtype(dtype).itemsize // width, width), jnp.dtype(dtype))
+    vector = jax.ShapeDtypeStruct((width,), jnp.float32)
+    if op.endswith("_norm"):
+        centre, second = op.endswith("layer_norm"), x if op.startswith("add_") else None
+        options = norm_reference.Options(centre, 1e-6, 0.0, x.dtype)
+        return {
+            "forward": (norm.Forward(options), x, second, vector, vector if centre else None),
+            "backward": (norm.Backward(options, (x.dtype,), centre), x, x, second, vector),
+        }
+    if op == "softmax":
+        return {"forward": (softmax.Softmax(False), x, None), "backward": (softmax.Softmax(False), x, x)}
+    if op == "cross_entropy":
+        common, ones = (x, np.zeros(len(x), np.int32), np.arange(width, dtype=np.int32)), np.ones(len(x), np.float32)
+        return {
+            "forward": (softmax.Statistics(Loss(0.0, 0.0)), *common),
+            "backward": (softmax.LogitCotangent(), *common, ones, ones, ones, None),
+        }
+    if op == "rope":
+        x = jax.ShapeDtypeStruct((len(x) // 8, 8, width), x.dtype)
+        parts = angles.split_frequencies(frequencies(RopeConfig(), width, None), np.float32)
+        of_tokens = angles.Angles(np.arange(len(x), dtype=np.int32), None, *parts)
+        return {"half-split": (Rotate(rotation.Options(interleaved=False)), x, None, *of_tokens)}
+    return {"forward": ({"argmax": reduce.Argmax(), "row_sum": reduce.RowSum(), "col_sum": reduce.ColumnSum()}[op], x)}
+
+
+def candidates(op: str, width: int, dtype: str) -> Iterator[Plan]:
+    width = width // 2 if op == "rope" else width
+    for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32), (1, 2)):
+        plan = Plan.fit(width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=op in SPLIT)
+        yield from [plan, plan.looping(6), *(dataclasses.replace(plan.looping(2), stages=n) for n in (1, 2))]
+
+
+def print_best(run: dict[str, Any], count: int) -> None:
+    print(
+        f"{run['card']}, copy speed {run['copy_gb_per_s']} GB/s. Plans: {[f.name for f in dataclasses.fields(Plan)]}."
+    )
+    for case in run["cases"]:
+        timed = sorted((each["us"], name) for name, each in case["contenders"].items() if "us" in each)
+        best = [f"{report.share(run, case, name):.1f}%{name.removeprefix(OURS)}" for _, name in timed[:count]]
+        print(f"{case['op']} {case['label']}: {', '.join(best)}; {len(case['contenders']) - len(timed)} failed")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
+    parser.add_argument("op", choices=[*ON_CHIP, *SPLIT])
+    parser.add_argument("widths", type=int, nargs="+", help="of a row, or for rope of a head")
+    parser.add_argument("--dtype", default="bfloat16")
+    parser.add_argument("--json", type=pathlib.Path, help="where to save every plan's time")
+    args = parser.parse_args()
+    harness.require_gpu()
+    sweeps = []
+    for width in args.widths:
+        plans = tuple(dict.fromkeys(candidates(args.op, width, args.dtype)))
+        for name, (kernel, *operands) in kernels(args.op, width, args.dtype).items():
+            sweeps.append(Sweep(args.op, f"{name} {width}", kernel, tuple(operands), plans))
+    *_, run = harness.run(sweeps, os.cpu_count() or 1)
+    print_best(run, 5)
+    if args.json:
+        report.save(args.json, run)
+
+
+if __name__ == "__main__":
+    main()
