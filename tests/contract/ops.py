@@ -1,0 +1,137 @@
+"""The ops under contract. One line here gives an op every test in this folder."""
+# ruff: noqa: E501
+
+import dataclasses
+import functools
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+
+import jaxkern as jk
+import jaxkern.optim
+from tests import support
+from tests.support import F32, normal
+
+SHAPE = (4, 6, 2, 64)  # batch, seq, heads, width
+TABLE_LEN = 50
+
+
+@dataclasses.dataclass(frozen=True)
+class Op:
+    """`arguments` has a letter for each argument.
+
+    x: rows. v: a vector of columns. p: positions. l: labels. q: eight columns packed in a word. t: a table.
+    """
+
+    name: str
+    call: Callable
+    arguments: str
+    oracle: Callable  # Takes the dtype of x first.
+    kernels: tuple[str, ...]  # Of the forward pass, then of the backward pass if it has one.
+    float32_tolerance: float | None = None  # Where it is not the usual one.
+
+    def inputs(self, dtype=F32, shape=SHAPE, seed=0):
+        def make(i, kind):
+            if limit := {"p": TABLE_LEN, "l": shape[-1], "q": 2**31}.get(kind):
+                return np.random.default_rng(seed + i).integers(0, limit, self.shape_of(kind, shape), np.int32)
+            return normal(seed + i, self.shape_of(kind, shape), dtype if kind == "x" else F32)
+
+        return tuple(make(i, kind) for i, kind in enumerate(self.arguments))
+
+    def abstract_inputs(self, dtype, shape):
+        dtypes = {"x": dtype, "v": F32, "t": F32}
+        return tuple(jax.ShapeDtypeStruct(self.shape_of(k, shape), dtypes.get(k, jnp.int32)) for k in self.arguments)
+
+    @staticmethod
+    def shape_of(kind, shape):
+        *rows, width = shape
+        return tuple(
+            {
+                "x": shape,
+                "v": [width],
+                "p": rows[:-1],
+                "l": rows,
+                "q": [*rows, width // 8],
+                "t": [TABLE_LEN, width // 2],
+            }[kind]
+        )
+
+    def specs(self, *axes):
+        """Partition specs that split the leading axes of x over `axes`."""
+        return tuple(
+            jax.P(*{"x": axes, "q": axes, "l": axes[:3], "p": axes[:2]}.get(kind, ())) for kind in self.arguments
+        )
+
+    @property
+    def default_kernels(self):
+        """Those that "auto" runs on a GPU."""
+        return () if self.name in ("row_sum", "col_sum") else self.kernels
+
+    @property
+    def batch_axes(self):
+        return tuple(None if kind in "vt" else 0 for kind in self.arguments)
+
+    def as_layer(self, x, *rest):
+        """The op, with a result of x's shape."""
+        y = jax.tree.leaves(self.call(x, *rest))[0]
+        return y if y.shape == x.shape else x + (y[..., None] if y.shape == x.shape[:-1] else y) / 64
+
+    def assert_matches_oracle(self, dtype, shape):
+        tolerance = self.float32_tolerance if dtype == F32 else None
+        support.assert_matches_oracle(
+            self.call, functools.partial(self.oracle, dtype), *self.inputs(dtype, shape), tolerance=tolerance
+        )
+
+
+def awq(dequantize, scales, qweight, qzeros):
+    """Each token is a matrix, with a group for each head."""
+    if scales.ndim > 2:
+        return jax.vmap(functools.partial(awq, dequantize))(scales, qweight, qzeros)
+    return dequantize(qweight, scales, qzeros)
+
+
+def adamw_step(param, g, mu, root_nu):
+    tx = jaxkern.optim.adamw(0.1, weight_decay=0.1)
+    nu = jnp.square(root_nu.astype(F32) if root_nu.itemsize < 4 else root_nu) + 1
+    state = optax.tree.set(tx.init(param), count=jnp.int32(4), mu=mu, nu=nu)
+    param, (moments, *_) = jaxkern.optim.step(tx, g, state, param)
+    return param, moments.mu, moments.nu
+
+
+def untyped(oracle, *first, **options):
+    return lambda dtype, *args: oracle(*first, *args, **options)
+
+
+def passes(name):
+    return f"{name}_forward", f"{name}_backward"
+
+
+LOSS = {"label_smoothing": 0.1, "z_loss": 0.01}
+PARTIAL = {"rotary_dim": 32, "interleaved": True}
+OPS = [
+    Op("layer_norm", jk.layer_norm, "xvv", untyped(support.norm_oracle, True), passes("layer_norm")),
+    Op("rms_norm", jk.rms_norm, "xv", untyped(support.norm_oracle, False), passes("rms_norm")),
+    Op("add_layer_norm", jk.add_layer_norm, "xxvv", functools.partial(support.add_norm_oracle, True), passes("layer_norm")),
+    Op("add_rms_norm", jk.add_rms_norm, "xxv", functools.partial(support.add_norm_oracle, False), passes("rms_norm")),
+    Op("rope", jk.rope, "xp", untyped(support.rope_oracle), ("rope", "rope")),
+    Op("rope_partial", lambda x: jk.rope(x, config=jk.RopeConfig(**PARTIAL)), "x", untyped(support.rope_oracle, **PARTIAL), ("rope", "rope")),
+    Op("apply_rope", jk.apply_rope, "xttp", lambda _, x, c, s, p: support.table_oracle(x, c[p], s[p]), ("rope", "rope")),
+    Op("rms_norm_rope", jk.rms_norm_rope, "xvp", lambda _, x, s, p: support.rope_oracle(support.norm_oracle(False, x, s), p), passes("rms_norm_rope")),
+    Op("softmax", jk.softmax, "x", lambda _, x: jnp.exp(support.log_softmax_oracle(x)), passes("softmax"), 1e-5),
+    Op("log_softmax", jk.log_softmax, "x", untyped(support.log_softmax_oracle), passes("log_softmax"), 1e-5),
+    Op("cross_entropy", functools.partial(jk.cross_entropy, **LOSS), "xl", untyped(support.loss_oracle, **LOSS), passes("cross_entropy"), 1e-5),
+    Op("reuse_logits", functools.partial(jk.cross_entropy, reuse_logits=True), "xl", untyped(support.loss_oracle), passes("cross_entropy"), 1e-5),
+    Op("argmax", lambda x: x * jk.argmax(x)[..., None].astype(x.dtype), "x", lambda _, x: x * x.argmax(-1)[..., None], ("argmax",)),
+    Op("row_sum", jk.row_sum, "x", lambda _, x: x.sum(-1), ("row_sum",)),
+    Op("col_sum", jk.col_sum, "x", lambda _, x: x.sum(tuple(range(x.ndim - 1))), ("col_sum",), 1e-5),
+    Op("dequantize_awq", functools.partial(awq, jk.dequantize_awq), "xqq", untyped(awq, support.awq_oracle), ("dequantize_awq",)),
+    Op("adamw", adamw_step, "xxxx", lambda _, p, g, mu, root: support.adam_oracle(p, g, mu, root**2 + 1, 5, 0.1, 0.1), ("adam",)),
+]  # fmt: skip
+
+every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+# Ops for which a batch gives what its examples give one by one.
+every_rowwise_op = pytest.mark.parametrize("op", [op for op in OPS if op.name != "col_sum"], ids=lambda op: op.name)

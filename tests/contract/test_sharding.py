@@ -1,0 +1,239 @@
+"""Every op on four virtual devices, through the partitioning code that a GPU uses.
+
+Neither the kernels nor their interpreter can run inside XLA's partitioner on a CPU. So these tests
+use the "mosaic" backend with only the launch itself replaced, by the reference, and record the
+shapes that each launch was given. One test runs the real kernel bodies on an Explicit mesh.
+"""
+
+import functools
+import itertools
+import re
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType, NamedSharding
+
+import jaxkern as jk
+import jaxkern.reference
+from jaxkern._runtime import kernel
+from tests import support
+from tests.contract.ops import SHAPE, every_op, every_rowwise_op
+from tests.support import assert_close, make_mesh
+
+AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
+SPLIT_ANYWHERE = ("adamw", "cross_entropy", "reuse_logits", "row_sum", "dequantize_awq")
+GATHERS = r" (all-gather|all-to-all|collective-permute)(-start)?\("
+
+_cache_key, _keys = jax.make_user_context(None), itertools.count()
+
+
+@pytest.fixture
+def launches(monkeypatch):
+    """The shape of the first operand that each device is given. For AWQ, which takes its scales second, theirs."""
+    shapes, run_groups = [], kernel._run_groups
+
+    def record(self, target, groups, *operands):
+        is_awq = type(self).__name__ == "Dequantize"
+        shapes.append((*operands[1].shape[:-2], operands[1].shape[-2] * 8) if is_awq else operands[0].shape)
+        return run_groups(self, target, groups, *operands)
+
+    def run(self, target, *operands):
+        return self.reference(*operands)
+
+    monkeypatch.setattr(kernel, "_run_groups", record)
+    for kind in kernel.Kernel.__subclasses__():
+        monkeypatch.setattr(kind, "run", run)
+    with _cache_key(next(_keys)), jk.use_backend("mosaic"):  # Keeps these traces out of other tests' caches.
+        yield shapes
+
+
+def run_sharded(op, mesh, axes, f=None, shape=SHAPE):
+    """Checks values and gradients against the unsharded reference. Returns them, and the compiled program."""
+    args = op.inputs(shape=shape)
+    cotangents = support.cotangents_for(op.call, args)
+    with jk.use_backend("xla"):
+        want = jax.jit(support.with_gradients(op.call))(args, cotangents)
+    args = jax.device_put(args, tuple(NamedSharding(mesh, spec) for spec in op.specs(*axes)))
+
+    def like_x(y):
+        return NamedSharding(mesh, jax.P(*(axes[: y.ndim] if y.ndim > 1 else axes[3:])))
+
+    cotangents = jax.device_put(cotangents, jax.tree.map(like_x, cotangents))
+    with jax.set_mesh(mesh):
+        compiled = jax.jit(support.with_gradients(f or op.call)).lower(args, cotangents).compile()
+    got = compiled(args, cotangents)
+    assert_close(got, want, summed=True)
+    assert all(y.sharding.is_equivalent_to(like_x(y), y.ndim) for y in jax.tree.leaves(got[0]) if y.ndim > 1)
+    return compiled.as_text()
+
+
+def assert_local(op, text):
+    """Nothing is gathered, and each parameter's gradient is summed once."""
+    if "t" in op.arguments:  # A learned table's gradient sorts tokens from all devices.
+        return
+    assert not re.findall(GATHERS, text)
+    summed = re.findall(r"= (.*) all-reduce(?:-start)?\(", text)
+    assert sum(result.count("f32[") for result in summed) == op.arguments.count("v") + (op.name == "col_sum")
+
+
+@every_op
+@pytest.mark.parametrize(
+    ("kind", "axes", "local"),
+    [
+        (AUTO, ("a", "b"), (2, 3, 2, 64)),
+        (AUTO, ("b", None, "a"), (2, 6, 1, 64)),
+        (EXPLICIT, (None, "a", "b"), (4, 3, 1, 64)),
+        (EXPLICIT, (("a", "b"),), (1, 6, 2, 64)),
+    ],
+    ids=["auto-batch-seq", "auto-batch-heads", "explicit-seq-heads", "explicit-batch"],
+)
+def test_rows_stay_sharded(op, launches, kind, axes, local):
+    assert_local(op, run_sharded(op, make_mesh(kind, kind), axes))
+    assert launches[-len(op.kernels) :] == [local] * len(op.kernels)
+
+
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_fixed_tables_gather_nothing(launches, kind):
+    mesh = make_mesh(kind, kind)
+    x = jax.device_put(support.normal(0, SHAPE), NamedSharding(mesh, jax.P("a", "b")))
+    table = support.normal(1, (6, 32))
+    f = jax.jit(jax.value_and_grad(lambda x: (jk.apply_rope(x, table, table) ** 2).sum()))
+    assert not re.findall(GATHERS, f.lower(x).compile().as_text())
+    assert launches[-1] == (2, 3, 2, 64)
+
+
+@every_rowwise_op
+@pytest.mark.parametrize("check_vma", [True, False])
+def test_inside_shard_map(op, launches, check_vma):
+    mesh = make_mesh(AUTO, AUTO)
+    axes = ("a", None, "b")
+    f = jax.shard_map(op.call, mesh=mesh, in_specs=op.specs(*axes), out_specs=jax.P(*axes), check_vma=check_vma)
+    text = run_sharded(op, mesh, axes, f)
+    assert launches[-1] == (2, 6, 1, 64)
+    assert not re.findall(GATHERS, text)
+
+
+@every_rowwise_op
+def test_under_pmap(op, launches):
+    args = op.inputs()
+    axes = op.batch_axes
+    f = jax.pmap(op.call, in_axes=axes, devices=jax.devices("cpu"))
+    cotangents = support.cotangents_for(op.call, args)
+    got = support.with_gradients(f)(args, cotangents)
+    assert launches[-1] == SHAPE[1:]
+    with jk.use_backend("xla"):
+        assert_close(got, jax.jit(support.with_gradients(op.call))(args, cotangents), summed=True)
+
+
+@every_rowwise_op
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_vmap_over_a_sharded_axis(op, launches, kind):
+    text = run_sharded(op, make_mesh(kind, kind), ("a", "b"), jax.vmap(op.call, op.batch_axes))
+    assert "t" in op.arguments or not re.findall(GATHERS, text)
+    assert launches[-1] == (2, 3, 2, 64)
+
+
+@every_op
+@pytest.mark.parametrize(
+    ("types", "axes"),
+    [
+        ((AUTO, AUTO), ("a", None, None, "b")),
+        ((EXPLICIT, EXPLICIT), ("a", None, None, "b")),
+        ((EXPLICIT, AUTO), ("a",)),
+    ],
+    ids=["auto-features", "explicit-features", "mixed"],
+)
+def test_awkward_shardings_are_still_right(op, launches, types, axes):
+    mesh = make_mesh(*types)
+
+    def constrained(*args):
+        results = op.call(*args)
+        if types == (AUTO, AUTO):
+            return jax.tree.map(lambda y: jax.lax.with_sharding_constraint(y, jax.P(*axes[: y.ndim])), results)
+        return results
+
+    if types != (AUTO, AUTO):  # Where the types show the trouble, "auto" avoids it.
+        with jk.use_backend("auto"):
+            run_sharded(op, mesh, axes, constrained)
+        assert not launches or (types == (EXPLICIT, EXPLICIT) and op.name in SPLIT_ANYWHERE)
+    run_sharded(op, mesh, axes, constrained)
+    assert launches
+
+
+@every_op
+def test_kernel_bodies_on_an_explicit_mesh(op):
+    mesh = make_mesh(EXPLICIT, EXPLICIT)
+    with jk.use_backend("interpret"):
+        run_sharded(op, mesh, ("a", "b"))
+    if op.name == "dequantize_awq":  # Under vmap its launch is left to the partitioner, so lowering does not show it.
+        return
+    args = jax.device_put(op.inputs(), tuple(NamedSharding(mesh, spec) for spec in op.specs("a", "b")))
+    with jk.use_backend("mosaic"):
+        (launch,) = [line for line in support.cuda_text(op.call, *args).splitlines() if "@mosaic_gpu_v2" in line]
+    assert re.search(r"tensor<(12x64|768|2x64|6x2x64)xf32>", launch.rsplit(" : ", 1)[1])
+
+
+@every_rowwise_op
+def test_kernel_bodies_under_a_vmap_over_every_explicit_axis(op):
+    with jk.use_backend("interpret"):
+        run_sharded(op, make_mesh(EXPLICIT, EXPLICIT), (("a", "b"),), jax.vmap(op.call, op.batch_axes), (4, 2, 1, 64))
+
+
+def test_rows_that_do_not_divide_are_not_padded_into_sums(launches):
+    mesh = make_mesh(AUTO, AUTO)
+    x = jax.device_put(np.ones((8, 128), np.float32), NamedSharding(mesh, jax.P(("a", "b"))))
+    gradient = jax.jit(jax.grad(lambda scale, x: jk.rms_norm(x[:7], scale).sum()))(np.ones(128, np.float32), x)
+    assert_close(gradient, np.full(128, 7 / np.sqrt(1 + 1e-6)))
+
+
+def test_a_mesh_that_only_a_constraint_names(launches):
+    sharding = NamedSharding(make_mesh(AUTO, AUTO), jax.P(("a", "b")))
+    x = support.normal(0, (8, 64))
+    compiled = jax.jit(lambda x: jk.rms_norm(jax.lax.with_sharding_constraint(x, sharding))).lower(x).compile()
+    assert_close(compiled(x), jk.reference.rms_norm(x))
+    assert not re.findall(GATHERS, compiled.as_text())
+
+
+def test_a_sharded_scale_does_not_move_the_rows(launches):
+    mesh = make_mesh(AUTO, AUTO)
+    x = jax.device_put(np.ones((16, 128), np.float32), NamedSharding(mesh, jax.P("a")))
+    scale = jax.device_put(np.ones(128, np.float32), NamedSharding(mesh, jax.P("a")))
+    gradient = jax.jit(jax.grad(lambda scale, x: jk.rms_norm(x, scale).sum()))(scale, x)
+    assert_close(gradient, np.full(128, 16 / np.sqrt(1 + 1e-6)))
+    assert launches[-1] == (8, 128)
+
+
+@every_op
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+def test_on_a_mesh_of_real_gpus(op, kind):
+    devices = jax.devices()[:4] if jax.device_count() >= 4 else jax.devices()[:1]
+    with jk.use_backend("mosaic"):
+        text = run_sharded(op, jax.make_mesh((len(devices),), ("a",), axis_types=(kind,), devices=devices), ("a",))
+    assert text.count('"mosaic_gpu_v2"') == len(op.kernels)
+
+
+def test_equal_layers_are_lowered_once_on_an_auto_mesh(launches):
+    def model(x):
+        return functools.reduce(lambda x, _: jk.rms_norm(x), range(48), x)
+
+    x = jax.device_put(np.ones((8, 64), np.float32), NamedSharding(make_mesh(AUTO, AUTO), jax.P("a")))
+    jax.jit(model).lower(x).compile()
+    assert launches.count((4, 64)) == 1
+
+
+@pytest.mark.parametrize("batched", [True, False])
+@pytest.mark.parametrize("shape", [(4,), (2, 2)])
+def test_kernels_run_inside_a_vmap_over_an_explicit_axis(launches, shape, batched):
+    names = "ab"[: len(shape)]
+    mesh = jax.make_mesh(shape, tuple(names), axis_types=(EXPLICIT,) * len(shape), devices=jax.devices("cpu"))
+    x, shared = (jax.device_put(support.normal(0, (4, 8, 64)), NamedSharding(mesh, p)) for p in (jax.P("a"), jax.P()))
+
+    def f(x, shared):
+        return jax.vmap(lambda each: jk.rms_norm(each) if batched else each + jk.rms_norm(shared[0]))(x)
+
+    got = jax.jit(f)(x, shared)
+    assert launches[-1] == ((4 // shape[0], 8, 64) if batched else (8, 64))
+    with jk.use_backend("xla"):
+        assert_close(got, jax.jit(f)(x, shared))

@@ -1,0 +1,169 @@
+"""Every op under JAX's transformations.
+
+The interpreter cannot run under `jax.checkpoint`, and it is slow. So most tests here run on "auto":
+on the CPU they pass through the same derivative rules as on a GPU, and lowering them for CUDA shows
+that the kernels stay in the program. On a GPU they run the kernels.
+"""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from tests import support
+from tests.contract.ops import every_op
+from tests.support import BF16, F32, assert_close
+
+SMALL = (2, 3, 2, 32)
+on_both = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+
+
+def assert_as_reference(f, *args):
+    """`f` gives the same values and gradients as on "xla"."""
+    cotangents = support.cotangents_for(f, args)
+    got = jax.jit(support.with_gradients(f))(args, cotangents)
+    with jk.use_backend("xla"):
+        assert_close(got, jax.jit(support.with_gradients(f))(args, cotangents), summed=True)
+
+
+def assert_keeps_kernels(op, f, *args):
+    with jk.use_backend("auto" if op.default_kernels else "mosaic"):
+        kernels = support.cuda_kernels(support.with_gradients(f), args, support.cotangents_for(f, args))
+    assert set(kernels) == set(op.kernels)
+
+
+def stacked(op, count):
+    return tuple(
+        np.stack(each) for each in zip(*(op.inputs(shape=SMALL, seed=10 * i) for i in range(count)), strict=True)
+    )
+
+
+def scalar_loss(op):
+    """Bounded, and far from constant even on a softmax, whose rows sum to one."""
+    return lambda *args: sum(
+        jnp.sum(jnp.sin(y + jnp.arange(y.size).reshape(y.shape) % 3)) for y in jax.tree.leaves(op.call(*args))
+    )
+
+
+@every_op
+def test_nested_vmap_over_everything_then_x(op, kernel):
+    args = stacked(op, 2)
+    f = jax.vmap(jax.vmap(op.call), in_axes=(2, *[None] * (len(args) - 1)))
+    args = (np.stack([args[0], args[0] * 2], axis=2), *args[1:])
+    assert_as_reference(f, *args)
+    assert_keeps_kernels(op, f, *args)
+
+
+@every_op
+def test_per_example_gradients(op, kernel):
+    axes = op.batch_axes
+    args = [x if axis == 0 else x[0] for x, axis in zip(stacked(op, 3), axes, strict=True)]
+    wrt = tuple(i for i, x in enumerate(args) if support.is_float(x))
+    f = jax.vmap(jax.grad(scalar_loss(op), wrt), axes)
+    got = jax.jit(f)(*args)
+    with jk.use_backend("xla"):
+        assert_close(got, jax.jit(f)(*args), summed=True)
+
+
+@every_op
+@on_both
+def test_scan_of_checkpoint(op, platform):
+    def layers(x, *rest):
+        def layer(x, rest):
+            return op.as_layer(x, *rest), None
+
+        return jax.lax.scan(jax.checkpoint(layer), x, rest, length=2)[0]
+
+    x, *rest = stacked(op, 2)
+    assert_as_reference(layers, x[0], *rest)
+    assert_keeps_kernels(op, layers, x[0], *rest)
+
+
+@every_op
+@on_both
+def test_second_derivatives(op, platform):
+    x, *rest = op.inputs(shape=SMALL)
+
+    def second(x):
+        gradient = jax.grad(lambda x: scalar_loss(op)(x, *rest))
+        return jax.grad(lambda x: jnp.sum(gradient(x) ** 2))(x), jax.jvp(gradient, (x,), (jnp.cos(x),))[1]
+
+    got = jax.jit(second)(x)
+    with jk.use_backend("xla"):
+        assert_close(got, jax.jit(second)(x), summed=True)
+
+
+@every_op
+def test_jvp_on_xla(op):
+    x, *rest = op.inputs(shape=SMALL)
+    tangent = support.normal(9, SMALL)
+    with jk.use_backend("xla"):
+        got = jax.jit(lambda x: jax.jvp(lambda x: op.call(x, *rest), (x,), (tangent,))[1])(x)
+    with jax.enable_x64():
+        want = jax.jvp(lambda x: op.oracle(F32, x, *support.f64(rest)), (support.f64(x),), (support.f64(tangent),))[1]
+    assert_close(got, want)
+
+
+@every_op
+def test_eager_and_donated_calls_agree_and_spare_the_callers_arrays(op, kernel):
+    original = op.inputs(shape=SMALL)
+    args = [jnp.asarray(x) for x in original]
+    eager = op.call(*args)
+    support.assert_same_bits(tuple(args), original)
+    donated = jax.jit(op.call, donate_argnums=0)(*args)
+    assert_close(donated, eager)
+    assert jax.eval_shape(op.call, *original) == jax.eval_shape(lambda: eager)
+
+
+@every_op
+def test_x64_mode_with_strict_promotion(op, kernel):
+    args = op.inputs(BF16, SMALL)
+    cotangents = support.cotangents_for(op.call, args)
+    want = jax.jit(support.with_gradients(op.call))(args, cotangents)
+    with jax.enable_x64(), jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        got = jax.jit(support.with_gradients(op.call))(args, cotangents)
+        assert_keeps_kernels(op, op.call, *args)
+    assert [x.dtype for x in jax.tree.leaves(got)] == [x.dtype for x in jax.tree.leaves(want)]
+    assert_close(got, want, summed=True)
+
+
+@every_op
+def test_float64_takes_xla_and_stays_float64(op):
+    args = support.f64(op.inputs(shape=SMALL))
+    with jax.enable_x64():
+        assert support.cuda_kernels(op.call, *args) == []
+        got = jax.tree.leaves(jax.jit(op.call)(*args))[0]
+        assert got.dtype == jnp.float64
+        assert_close(got, jax.tree.leaves(op.oracle(jnp.float64, *args))[0], tolerance=1e-12)
+        with jk.use_backend("mosaic"), pytest.raises(ValueError, match="not float64"):
+            op.call(*args)
+
+
+@every_op
+def test_other_platforms_take_the_reference(op):
+    traced = jax.jit(op.call).trace(*op.inputs())
+    for platform in ("cpu", "tpu", "rocm"):
+        assert "custom_call" not in traced.lower(lowering_platforms=(platform,)).as_text()
+
+
+@every_op
+@pytest.mark.gpu
+def test_cpu_arrays_on_a_gpu_machine(op):
+    args = op.inputs()
+    on_cpu = op.call(*jax.device_put(args, jax.devices("cpu")[0]))
+    assert {device.platform for y in jax.tree.leaves(on_cpu) for device in y.devices()} == {"cpu"}
+    assert_close(op.call(*args), on_cpu)
+
+
+@every_op
+def test_equal_layers_share_their_kernels(op):
+    def model(x, *rest):
+        for _ in range(48):
+            x = op.as_layer(x, *rest)
+        return x
+
+    args = op.inputs(shape=SMALL)
+    with jk.use_backend("mosaic"):
+        text = support.cuda_text(lambda x, *rest: jax.value_and_grad(lambda x: model(x, *rest).sum())(x), *args)
+    assert len(support.kernel_hashes(text)) == len(op.kernels)

@@ -1,0 +1,62 @@
+"""Every op against its float64 oracle, and lowered for CUDA at full size."""
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from tests import support
+from tests.contract.ops import every_op
+from tests.support import BF16, F16, F32
+
+
+@every_op
+@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+def test_values_and_gradients(op, backend, dtype):
+    op.assert_matches_oracle(dtype, (3, 7, 3, 64))  # 63 rows leave a partial tile.
+
+
+@every_op
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_many_rows_by_default_run_the_kernel_and_repeat(op, dtype):
+    args = op.inputs(dtype, (3, 1031, 9, 128))
+    op.assert_matches_oracle(dtype, args[0].shape)
+    run, cotangents = jax.jit(support.with_gradients(op.call)), support.cotangents_for(op.call, args)
+    compiled = run.lower(args, cotangents).compile()
+    assert compiled.as_text().count('"mosaic_gpu_v2"') == len(op.default_kernels)
+    support.assert_same_bits(compiled(args, cotangents), compiled(args, cotangents))
+
+
+@every_op
+@pytest.mark.parametrize("name", ["auto", "mosaic", "xla"])
+def test_lowers_for_cuda_at_full_size(op, name):
+    args = op.abstract_inputs(BF16, (4, 4096, 32, 128))
+    with jk.use_backend(name):
+        kernels = support.cuda_kernels(support.with_gradients(op.call), args, jax.eval_shape(op.call, *args))
+    assert kernels == sorted({"auto": op.default_kernels, "mosaic": op.kernels, "xla": ()}[name])
+
+
+@every_op
+def test_empty_batch(op, backend):
+    args = op.inputs(shape=(0, 6, 2, 64))
+    results, gradients = support.with_gradients(op.call)(args, support.cotangents_for(op.call, args))
+    assert all(y.shape[:3] == (0, 6, 2) or op.name == "col_sum" for y in jax.tree.leaves(results))
+    assert not any(np.any(x) for x in jax.tree.leaves((results, gradients)))
+
+
+@every_op
+def test_a_row_has_the_same_bits_in_any_batch(op, kernel):
+    args = op.inputs(shape=(37, 3, 1, 128) if kernel == "interpret" else (9001, 3, 1, 128))
+    cotangents = support.cotangents_for(op.call, args)
+    run = jax.jit(support.with_gradients(op.call))
+
+    def rows(tree, which):
+        return jax.tree.map(lambda x: x[which] if x.shape[:2] == args[0].shape[:2] else x, tree)
+
+    def row_results(*inputs):
+        return [np.asarray(y) for y in jax.tree.leaves(run(*inputs)) if y.ndim >= 3]
+
+    whole = row_results(args, cotangents)
+    for which in [slice(-1, None)] + [slice(5, 30)] * (kernel == "mosaic"):
+        support.assert_same_bits(row_results(*rows((args, cotangents), which)), rows(whole, which))

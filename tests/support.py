@@ -1,0 +1,143 @@
+"""Inputs, float64 oracles and comparisons. The oracles are the textbook formulas, and share no code with jaxkern."""
+
+import re
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxkern as jk
+
+F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
+TOLERANCES = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
+
+
+def normal(seed, shape, dtype=F32):
+    return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def make_mesh(*types):
+    return jax.make_mesh((2, 2), ("a", "b"), axis_types=types, devices=jax.devices("cpu"))
+
+
+def f64(tree):
+    return jax.tree.map(lambda x: np.asarray(x).astype(np.float64) if is_float(x) else np.asarray(x), tree)
+
+
+def is_float(x):
+    return jnp.issubdtype(x.dtype, jnp.floating)
+
+
+def assert_close(got, want, tolerance=None, summed=False):
+    """Each leaf's relative L2 error is within its dtype's tolerance."""
+    for i, (a, b) in enumerate(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)):
+        assert a.shape == np.shape(b)
+        limit = tolerance or (1e-5 if summed and a.dtype == F32 else TOLERANCES[a.dtype.name])
+        a, b = (np.asarray(x).astype(np.complex128) for x in (a, b))
+        error = np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)
+        assert error <= limit, f"leaf {i}: relative error {error:.2g} > {limit:g}"
+
+
+def assert_same_bits(got, want):
+    assert jax.tree.structure(got) == jax.tree.structure(want)
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True):
+        assert (a.dtype, a.shape) == (b.dtype, b.shape)
+        assert np.asarray(a).tobytes() == np.asarray(b).tobytes()
+
+
+def with_gradients(f):
+    """`f`'s results, and its gradients for every float argument under the given cotangents."""
+
+    def run(args, cotangents):
+        results, pullback = jax.vjp(f, *args)
+        return results, [g for g, x in zip(pullback(cotangents), args, strict=True) if is_float(x)]
+
+    return run
+
+
+def cotangents_for(f, args):
+    with jk.use_backend("xla"):
+        shapes, structure = jax.tree.flatten(jax.eval_shape(f, *args))
+    return structure.unflatten(normal(100 + i, y.shape, y.dtype) for i, y in enumerate(shapes))
+
+
+def assert_matches_oracle(f, oracle, *args, tolerance=None):
+    """Values and gradients, against `oracle` in float64."""
+    cotangents = cotangents_for(f, args)
+    results, gradients = jax.jit(with_gradients(f))(args, cotangents)
+    with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
+        expected, expected_gradients = jax.jit(with_gradients(oracle))(f64(args), f64(cotangents))
+    assert_close(results, expected, tolerance)
+    for got, want, x in zip(gradients, expected_gradients, filter(is_float, args), strict=True):
+        assert got.dtype == x.dtype
+        assert_close(got, want, tolerance, summed=got.shape != args[0].shape)
+
+
+def cuda_text(f, *args):
+    return jax.jit(f).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def cuda_kernels(f, *args):
+    """The name of each kernel in `f` lowered for CUDA."""
+    calls = [line for line in cuda_text(f, *args).splitlines() if "@mosaic_gpu_v2" in line]
+    return sorted(re.search(r"jaxkern_([a-z_]+?)_mosaic_gpu", line)[1] for line in calls)
+
+
+def norm_oracle(centre, x, scale=1.0, bias=0.0, epsilon=1e-6):
+    x = x - x.mean(-1, keepdims=True) if centre else x
+    return x / jnp.sqrt((x * x).mean(-1, keepdims=True) + epsilon) * scale + bias
+
+
+def add_norm_oracle(centre, sum_dtype, x, residual, *params):
+    total = x + residual
+    info = jnp.finfo(sum_dtype)
+    rounded = total if info.bits == 64 else jax.lax.reduce_precision(total.astype(F32), 8, info.nmant)
+    total += jax.lax.stop_gradient(rounded - total)
+    return norm_oracle(centre, total, *params), total
+
+
+def table_oracle(x, cos, sin, interleaved=False):
+    """`cos` and `sin` have one row a token."""
+    n = cos.shape[-1]
+    first = np.arange(n) * 2 if interleaved else np.arange(n)
+    second = first + (1 if interleaved else n)
+    z = (x[..., first] + 1j * x[..., second]) * (cos + 1j * sin)[..., None, :]
+    return jnp.asarray(x).at[..., first].set(z.real).at[..., second].set(z.imag)
+
+
+def rope_oracle(x, positions=None, theta=10000.0, rotary_dim=None, interleaved=False):
+    rotary_dim = rotary_dim or x.shape[-1]
+    positions = np.arange(x.shape[-3]) if positions is None else positions
+    angles = positions[..., None] / theta ** (np.arange(0, rotary_dim, 2) / rotary_dim)
+    return table_oracle(x, jnp.cos(angles), jnp.sin(angles), interleaved)
+
+
+def adam_oracle(param, g, mu, nu, step, rate=1e-3, decay=0.0, b1=0.9, b2=0.999, eps=1e-8):
+    mu, nu = b1 * mu + (1 - b1) * g, b2 * nu + (1 - b2) * g * g
+    direction = mu / (1 - b1**step) / ((nu / (1 - b2**step)) ** 0.5 + eps)
+    return param - rate * (direction + decay * param), mu, nu
+
+
+def kernel_hashes(text):
+    """The distinct kernels in a lowered program. Mosaic compiles each hash once."""
+    return set(re.findall(r'kernel_hash = "((?:[^"\\]|\\.)*)"', text))
+
+
+def log_softmax_oracle(x):
+    x = x - jax.lax.stop_gradient(x.max(-1, keepdims=True))
+    return x - jnp.log(jnp.exp(x).sum(-1, keepdims=True))
+
+
+def loss_oracle(x, labels, label_smoothing=0.0, z_loss=0.0):
+    target = (1 - label_smoothing) * (labels[..., None] == np.arange(x.shape[-1])) + label_smoothing / x.shape[-1]
+    log_p = log_softmax_oracle(x)
+    return -(target * log_p).sum(-1) + z_loss * (x - log_p)[..., 0] ** 2
+
+
+def awq_oracle(qweight, scales, qzeros):
+    def unpack(words):
+        nibbles = [(words >> 4 * [0, 2, 4, 6, 1, 3, 5, 7].index(column)) & 15 for column in range(8)]
+        return jnp.stack(nibbles, axis=-1).reshape(len(words), -1)
+
+    size = len(qweight) // len(scales)
+    return (unpack(qweight) - unpack(qzeros).repeat(size, axis=0)) * scales.repeat(size, axis=0)

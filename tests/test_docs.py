@@ -1,0 +1,54 @@
+"""Runs the code in the README, the docs and the docstrings, and checks the generated tables."""
+
+import doctest
+import importlib
+import inspect
+import json
+import pathlib
+import pkgutil
+import re
+import subprocess
+import sys
+
+import pytest
+
+import jaxkern
+import jaxkern.reference
+from benchmarks import report
+
+ROOT = pathlib.Path(__file__).parents[1]
+PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_pages(page):
+    namespace = {"__name__": __name__}
+    for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+        exec(compile(code, str(page), "exec"), namespace)
+
+
+def test_docstrings():
+    names = [module.name for module in pkgutil.walk_packages(jaxkern.__path__, "jaxkern.")]
+    results = [doctest.testmod(importlib.import_module(name)) for name in names]
+    assert sum(result.attempted for result in results) > 50
+    assert sum(result.failed for result in results) == 0
+
+
+def test_each_reference_has_its_ops_arguments():
+    assert set(jaxkern.reference.__all__) == set(jaxkern.__all__) - {"RopeConfig", "use_backend"}
+    for name in jaxkern.reference.__all__:
+        ours, reference = (
+            inspect.signature(getattr(module, name)).parameters for module in (jaxkern, jaxkern.reference)
+        )
+        assert list(ours.values())[:-1] == list(reference.values()) and list(ours)[-1] == "backend"
+
+
+def test_the_performance_page_shows_the_saved_results():
+    runs = {path.stem: json.loads(path.read_text()) for path in report.RESULTS.glob("*.json")}
+    assert report.fill(report.PAGE.read_text(), runs) == report.PAGE.read_text()
+
+
+def test_benchmarks_say_when_there_is_no_gpu(monkeypatch):
+    monkeypatch.setenv("JAX_PLATFORMS", "cpu")
+    result = subprocess.run([sys.executable, "-m", "benchmarks", "rope"], cwd=ROOT, capture_output=True, text=True)
+    assert result.returncode == 1 and "need an NVIDIA GPU" in result.stderr

@@ -1,0 +1,179 @@
+"""The linen and nnx classes beside flax's own."""
+
+import functools
+
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from flax import nnx, serialization
+from flax.training import train_state
+
+import jaxkern as jk
+import jaxkern.linen
+import jaxkern.nnx
+from jaxkern import optim
+from tests import support
+from tests.support import BF16, F32, assert_close, assert_same_bits, normal
+
+X = normal(0, (2, 3, 4, 16))
+KEY = jax.random.key(0)
+NORMS = pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
+RANDOM = {"scale_init": nn.initializers.normal(1.0)}
+# Options, and whether the kernel takes them.
+OPTIONS = [
+    ({}, True),
+    ({"use_scale": False, "epsilon": 0.1}, True),
+    ({"reduction_axes": (-2, -1)}, True),
+    ({"reduction_axes": 1}, False),
+    ({"feature_axes": 0, "reduction_axes": -1}, False),
+]
+
+
+@NORMS
+@pytest.mark.parametrize(
+    ("options", "on_kernel"), [*OPTIONS, ({"reduction_axes": (2, 3), "feature_axes": (2, 3)}, True)], ids=str
+)
+def test_linen_norms_equal_flax(name, options, on_kernel):
+    ours, stock = (getattr(library, name)(**RANDOM, **options) for library in (jaxkern.linen, nn))
+    variables = ours.init(KEY, X)
+    assert_same_bits(variables, stock.init(KEY, X))
+
+    def run(layer):
+        return jax.jit(jax.value_and_grad(lambda v, x: jnp.sin(layer.apply(v, x)).sum(), (0, 1)))(variables, X)
+
+    assert_close(run(ours), run(stock), summed=True)
+    assert len(support.cuda_kernels(ours.apply, variables, X)) == on_kernel
+
+
+@NORMS
+@pytest.mark.parametrize(("options", "on_kernel"), OPTIONS[:4], ids=str)
+def test_nnx_norms_equal_flax(name, options, on_kernel):
+    ours, stock = (getattr(library, name)(16, **RANDOM, **options, rngs=nnx.Rngs(0)) for library in (jaxkern.nnx, nnx))
+    assert_same_bits(nnx.state(ours), nnx.state(stock))
+    assert_close(ours(X), stock(X))
+    assert len(support.cuda_kernels(lambda x: ours(x), X)) == on_kernel
+
+
+@NORMS
+@pytest.mark.parametrize(
+    ("dtype", "param_dtype", "expected"),
+    [(None, F32, F32), (BF16, F32, BF16), (None, BF16, BF16)],
+    ids=["f32", "cast", "bf16"],
+)
+def test_result_dtype_and_residual(kernel, name, dtype, param_dtype, expected):
+    x, options = X.astype(BF16), {"dtype": dtype, "param_dtype": param_dtype}
+    linen = getattr(jaxkern.linen, name)(**options)
+    variables = jax.jit(getattr(nn, name)(**options).init)(KEY, x)
+    want = getattr(nn, name)(**options).apply(variables, x + x)
+    for layer in (
+        functools.partial(linen.apply, variables),
+        getattr(jaxkern.nnx, name)(16, **options, rngs=nnx.Rngs(0)),
+    ):
+        y, total = layer(x, residual=x)
+        assert y.dtype == want.dtype == expected
+        assert_close(y, want)
+        assert_same_bits(total, x + x)
+
+
+def test_masks_and_axis_names_use_flax_with_the_stable_variance():
+    x, mask = jnp.array([[9999.0, 10001, 0]]), jnp.array([[True, True, False]])
+    linen = jaxkern.linen.LayerNorm(use_fast_variance=True)
+    for y in (linen.init_with_output(KEY, x, mask=mask)[0], jaxkern.nnx.LayerNorm(3, rngs=nnx.Rngs(0))(x, mask=mask)):
+        np.testing.assert_allclose(y[0, :2], [-1, 1], rtol=1e-6)
+    across = jaxkern.linen.LayerNorm(axis_name="i", use_scale=False, use_bias=False)
+    np.testing.assert_allclose(jax.vmap(lambda x: across.apply({}, x), axis_name="i")(x.T[:2]), [[-1], [1]], rtol=1e-6)
+    with jk.use_backend("mosaic"), pytest.raises(ValueError, match="only flax's own code handles a mask"):
+        linen.init(KEY, x, mask=mask)
+
+
+def test_bad_inputs_name_the_cause():
+    with pytest.raises(ValueError, match=r"scale has 8 features, but x of shape \(2, 3, 4, 16\) has \(16,\)"):
+        jaxkern.nnx.RMSNorm(8, rngs=nnx.Rngs(0))(X)
+    with pytest.raises(ValueError, match="epsilon must be at least 0"):
+        jaxkern.linen.RMSNorm(epsilon=-1.0).init(KEY, X)
+    with pytest.raises(ValueError, match=r"out of range for x of shape \(\)"):
+        jaxkern.linen.RMSNorm().init(KEY, 1.0)
+
+
+def test_partitioning_metadata_is_kept():
+    init = nn.with_partitioning(nn.initializers.ones, ("model",))
+    variables = jaxkern.linen.RMSNorm(scale_init=init).init(KEY, X)
+    assert nn.get_partition_spec(variables) == {"params": {"scale": jax.P("model")}}
+    assert jaxkern.nnx.RMSNorm(16, scale_metadata={"tag": "gain"}, rngs=nnx.Rngs(0)).scale.tag == "gain"
+
+
+class Block(nn.Module):
+    layers: object
+
+    @nn.compact
+    def __call__(self, x, _=None):
+        return x + nn.Dense(16)(self.layers.RMSNorm()(self.layers.LayerNorm()(x))), None
+
+
+@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_lifted_scan_and_remat(platform):
+    def gradient(library):
+        model = nn.scan(nn.remat(Block), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)(library)
+        return jax.grad(lambda v: jnp.sin(model.apply(v, X, None)[0]).sum()), jax.jit(model.init)(KEY, X, None)
+
+    (ours, variables), (stock, _) = gradient(jaxkern.linen), gradient(nn)
+    with jax.default_matmul_precision("highest"):
+        assert_close(jax.jit(ours)(variables), jax.jit(stock)(variables), summed=True)
+    assert len(set(support.cuda_kernels(ours, variables))) == 4
+
+
+def test_train_states_swap_checkpoints_both_ways():
+    def create(kind, layers, library):
+        model = Block(layers)
+        return kind.create(apply_fn=model.apply, params=model.init(KEY, X), tx=library.adamw(0.01, eps=0.1))
+
+    @jax.jit
+    def step(state):
+        return state.apply_gradients(grads=jax.grad(lambda p: jnp.sin(state.apply_fn(p, X)[0]).sum())(state.params))
+
+    ours, stock = create(jaxkern.linen.TrainState, jaxkern.linen, optim), create(train_state.TrainState, nn, optax)
+    mixed = step(serialization.from_bytes(ours, serialization.to_bytes(step(stock))))
+    assert "adam" in support.cuda_kernels(step, mixed)
+    mixed = step(serialization.from_bytes(stock, serialization.to_bytes(mixed)))
+    assert mixed.step == 3
+    assert_close(mixed.params, step(step(step(stock))).params, summed=True)
+
+
+def test_train_state_hands_on_a_loss_scale():
+    state = jaxkern.linen.TrainState.create(
+        apply_fn=None, params={"w": jnp.zeros(2)}, tx=optim.adam(1.0, skip_nonfinite=True)
+    )
+    state = state.apply_gradients(grads={"w": jnp.array([30.0, 40])}, extra_args={"loss_scale": 10.0})
+    assert optax.tree.get(state.opt_state, "grad_norm") == pytest.approx(5)
+
+
+@pytest.mark.parametrize("make", [lambda library: library.adamw(0.1), lambda _: optax.sgd(0.1)], ids=["adamw", "sgd"])
+def test_nnx_optimizer_equals_flax(kernel, make):
+    def train(optimizers, library):
+        model = nnx.Linear(16, 3, rngs=nnx.Rngs(0))
+        optimizer = optimizers.Optimizer(model, make(library), wrt=nnx.Param)
+        step = nnx.jit(lambda model, optimizer: optimizer.update(model, nnx.grad(lambda m: m(X).sum())(model)))
+        step(model, optimizer)
+        return step(model, optimizer), nnx.state(model), nnx.state(optimizer)
+
+    ours, stock = train(jaxkern.nnx, optim), train(nnx, optax)
+    assert jax.tree.structure(ours) == jax.tree.structure(stock)
+    assert_close(ours, stock, tolerance=2e-5)  # optax rounds b2 to float32 in one place and not in another.
+
+
+@pytest.mark.parametrize("arguments", [(), (500.0, 16, 9)])
+def test_nnx_rope_equals_flax(kernel, arguments):
+    ours, stock = jaxkern.nnx.RoPE(*arguments), nnx.RoPE(*arguments)
+    assert_same_bits(nnx.state(ours), nnx.state(stock))
+    for positions in (None, F32([3, 0.5, 1, 7])):
+        assert_close(ours(X, positions), stock(X, positions))
+    attend = functools.partial(nnx.dot_product_attention_with_rope, X, X, X, precision="highest")
+    assert_close(attend(rope=ours), attend(rope=stock), summed=True)
+
+
+def test_linen_rope():
+    config, positions = jk.RopeConfig(interleaved=True), np.array([5, 1, 2])
+    assert_same_bits(jaxkern.linen.RoPE(config).apply({}, X, positions), jk.rope(X, positions, config))

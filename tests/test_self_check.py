@@ -1,0 +1,57 @@
+"""`jaxkern.testing`, and `python -m jaxkern`, which is built on it."""
+
+import functools
+import logging
+import sys
+
+import jax
+import pytest
+
+import jaxkern as jk
+from jaxkern import __main__ as self_check
+from jaxkern.testing import assert_matches_reference
+from tests.support import BF16, normal
+
+
+def spoiled(change):
+    return functools.wraps(jk.rms_norm)(lambda x, scale: change(jk.rms_norm(x, scale), scale))
+
+
+def test_wrong_values_and_wrong_gradients_are_caught():
+    args = normal(0, (4, 64)), normal(1, 64)
+    with pytest.raises(AssertionError, match="result 0 has relative error 1e-05"):
+        assert_matches_reference(spoiled(lambda y, _: y * 1.00001), *args)
+    with pytest.raises(AssertionError, match="the gradient of scale"):
+        assert_matches_reference(spoiled(lambda y, scale: y + scale - jax.lax.stop_gradient(scale)), *args)
+    with pytest.raises(TypeError, match="op must be one of jaxkern's functions"):
+        assert_matches_reference(print)
+
+
+def test_mixed_dtypes_and_keywords():
+    x = normal(0, (4, 64), BF16)
+    assert_matches_reference(jk.add_layer_norm, x, x[::-1], bias=normal(1, 64), dtype="float32", backend="interpret")
+
+
+@pytest.fixture
+def main(monkeypatch):
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["jaxkern", *arguments])
+        monkeypatch.setattr(logging.getLogger("jaxkern"), "propagate", True)  # Restored afterwards.
+        return self_check.main()
+
+    return run
+
+
+@pytest.mark.gpu
+def test_passes_on_the_gpu(main):
+    assert main("--backend", "mosaic") == 0
+
+
+def test_a_mismatch_fails_and_says_why(main, monkeypatch, capsys):
+    wrong = functools.partial(assert_matches_reference, spoiled(lambda y, _: -y), normal(0, (4, 64)), normal(1, 64))
+    monkeypatch.setattr(self_check, "_checks", lambda rows: {"rms_norm": wrong})
+    assert main("--backend", "xla") == 1
+    assert (
+        "FAILED (AssertionError: rms_norm: result 0 has relative error 2; float32 allows 2e-06): xla, as requested"
+        in capsys.readouterr().out
+    )
