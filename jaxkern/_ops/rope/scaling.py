@@ -23,8 +23,7 @@ class Scaling(abc.ABC):
         for field in dataclasses.fields(self):
             name, value = f"scaling[{field.name!r}]", getattr(self, field.name)
             if field.type is bool:
-                if not isinstance(value, bool):
-                    raise TypeError(f"{name} must be true or false; got {value!r}")
+                value = checks.flag(name, value)
             elif field.type == tuple[float, ...]:
                 if np.ndim(value) != 1:
                     raise TypeError(f"{name} must be a list of numbers; got {value!r}")

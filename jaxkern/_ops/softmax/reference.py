@@ -79,10 +79,8 @@ def checked(
         )
     if ignore_index is not None and not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer or None; got {ignore_index!r}")
-    if not isinstance(reuse_logits, bool):
-        raise TypeError(f"reuse_logits must be True or False; got {reuse_logits!r}")
     smoothing = checks.number("label_smoothing", label_smoothing, at_least=0)
-    loss = Loss(smoothing, checks.number("z_loss", z_loss, at_least=0), reuse_logits)
+    loss = Loss(smoothing, checks.number("z_loss", z_loss, at_least=0), checks.flag("reuse_logits", reuse_logits))
     if loss.label_smoothing > 1:
         raise ValueError(f"label_smoothing must be at most 1; got {label_smoothing}")
 
