@@ -87,6 +87,29 @@ def in_jax(f: Callable[..., Sequence[jax.Array]]) -> Contender:
     return Contender(lambda inputs: lambda: call(*inputs), facts)
 
 
+def overwriting(f: Callable[..., Sequence[jax.Array]], count: int) -> Contender:
+    """As `in_jax`, for an `f` whose results replace its first `count` arrays. Each run starts from the last one's."""
+
+    def step(inputs: Any) -> Any:
+        leaves, structure = jax.tree.flatten(inputs)
+        return jax.tree.unflatten(structure, [*f(*inputs), *leaves[count:]])
+
+    facts: dict[str, float] = {}
+    call = compile_once(jax.jit(step, donate_argnums=0), facts)
+
+    def bind(inputs: Any) -> Callable[[], Sequence[Any]]:
+        inputs = jax.tree.map(jnp.copy, inputs)
+
+        def run() -> Sequence[Any]:
+            nonlocal inputs
+            inputs = call(inputs)
+            return jax.tree.leaves(inputs)[:count]
+
+        return run
+
+    return Contender(bind, facts)
+
+
 def both_passes(f: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
     """`f`'s forward and backward pass, as a function of `(arguments, cotangents)`. Returns results and gradients."""
 

@@ -21,10 +21,13 @@ from benchmarks.case import (
     in_float32,
     in_jax,
     installed,
+    overwriting,
     random,
     to_torch,
 )
 from jaxkern import reference
+from jaxkern._ops.rope import arguments
+from jaxkern._ops.rope.kernels import Rotate
 
 SHAPES = ((4, 4096, 32, 128), (16, 4096, 8, 128), (28, 4096, 9, 64))
 OTHER_WIDTHS = ((6, 4096, 32, 80), (5, 4096, 32, 96), (8, 4096, 8, 256))
@@ -61,6 +64,10 @@ class Rope(Case):
     def pairs(self) -> int:
         return (self.rotary_dim or self.shape[-1]) // 2
 
+    @property
+    def config(self) -> jk.RopeConfig:
+        return jk.RopeConfig(rotary_dim=self.rotary_dim, interleaved=self.interleaved)
+
     def inputs(self) -> Any:
         args = [random(0, self.shape, jnp.bfloat16), *[random(1, self.shape[-1:], jnp.float32)] * self.normed]
         return args, [jnp.arange(self.shape[0])[:, None] + 100 if self.decodes else random(2, self.shape, jnp.bfloat16)]
@@ -84,6 +91,8 @@ class Rope(Case):
         found = {OURS: timed(self._ours(jk)), "stock JAX": timed(functools.partial(stock, self._turn))}
         if not self.interleaved:
             found["stock JAX, rotate_half"] = timed(functools.partial(stock, self._rotate_half))
+        if self.rotary_dim:
+            found[f"{OURS} in place"] = overwriting(self._in_place, 2)
         return found | (self._torch() if self.torch_peers and not self.decodes and installed("torch") else {})
 
     def _frequencies(self) -> np.ndarray:
@@ -97,8 +106,13 @@ class Rope(Case):
             return lambda x: module.apply_rope(
                 x, np.cos(self._angles()), np.sin(self._angles()), interleaved=self.interleaved
             )
-        config = jk.RopeConfig(rotary_dim=self.rotary_dim, interleaved=self.interleaved)
-        return lambda *args, positions=None: getattr(module, self.op)(*args, positions=positions, config=config)
+        return lambda *args, positions=None: getattr(module, self.op)(*args, positions=positions, config=self.config)
+
+    def _in_place(self, args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> list[jax.Array]:
+        """Both passes as Liger runs them: each over its input, and over the columns that turn alone."""
+        options, x, _, angles = arguments.with_config(args[0], None, self.config)
+        passes = ((options, x), (options.transposed(), cotangents[0]))
+        return [Rotate(each, in_place=True)("mosaic", array, None, *angles)[0] for each, array in passes]
 
     def _turn(self, xp: Any, x: Any, cos: Any, sin: Any) -> Any:
         """The usual formula, in jnp or torch."""
@@ -156,8 +170,7 @@ def cases(op: str) -> list[Case]:
     found: list[Case] = [Rope(op, shape) for shape in SHAPES]
     if op == "rope":
         found += [Rope(op, shape, interleaved=True) for shape in SHAPES]
-        for part in (2, 4):
-            found += [Rope(op, shape, False, shape[-1] // part, torch_peers=shape == SHAPES[0]) for shape in SHAPES]
+        found += [Rope(op, shape, rotary_dim=shape[-1] // part) for part in (2, 4) for shape in SHAPES]
         found += [Rope(op, shape, style, torch_peers=False) for shape in OTHER_WIDTHS for style in (False, True)]
     if op != "apply_rope":
         found += [Rope(op, (batch, 1, 32, 128)) for batch in (1, 64)]

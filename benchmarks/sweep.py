@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 import itertools
 import os
 import pathlib
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from benchmarks import harness, report
-from benchmarks.case import OURS, Case, Contender, in_jax, random
+from benchmarks.case import OURS, Case, Contender, in_jax, overwriting, random
 from benchmarks.norms import ARRAY_BYTES
 from jaxkern._ops.norm import kernels as norm
 from jaxkern._ops.norm import reference as norm_reference
@@ -26,7 +27,7 @@ from jaxkern._ops.softmax.reference import Loss
 from jaxkern._runtime.axes import present
 from jaxkern._runtime.plan import Plan
 
-ON_CHIP = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "softmax", "rope")
+ON_CHIP = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "softmax", "rope", "rope_in_place")
 SPLIT = ("cross_entropy", "argmax", "row_sum", "col_sum")
 
 
@@ -56,7 +57,8 @@ class Sweep(Case):
 
     def contenders(self) -> dict[str, Contender]:
         def planned(plan: Plan) -> Contender:
-            return in_jax(lambda *operands: dataclasses.replace(self.kernel, plan=plan)("mosaic", *operands))
+            run = functools.partial(dataclasses.replace(self.kernel, plan=plan), "mosaic")
+            return overwriting(run, 1) if self.kernel.in_place else in_jax(run)
 
         return {f"{OURS} {dataclasses.astuple(plan)}": planned(plan) for plan in self.plans}
 
@@ -81,18 +83,28 @@ def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, ...]]:
             "backward": (softmax.LogitCotangent(), *common, ones, ones, ones, None),
         }
     if op == "rope":
-        x = jax.ShapeDtypeStruct((len(x) // 8, 8, width), x.dtype)
-        parts = angles.split_frequencies(frequencies(RopeConfig(), width, None), np.float32)
-        of_tokens = angles.Angles(np.arange(len(x), dtype=np.int32), None, *parts)
-        return {"half-split": (Rotate(rotation.Options(interleaved=False)), x, None, *of_tokens)}
+        return {"half-split": _rotation(x, 1, in_place=False)}
+    if op == "rope_in_place":
+        return {f"of {width * parts}, turning": _rotation(x, parts, in_place=True) for parts in (2, 4)}
     return {"forward": ({"argmax": reduce.Argmax(), "row_sum": reduce.RowSum(), "col_sum": reduce.ColumnSum()}[op], x)}
 
 
+def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tuple[Any, ...]:
+    """The kernel and its operands, for heads made of `parts` of these rows, of which the first turns."""
+    count, width = rows.shape
+    x = jax.ShapeDtypeStruct((count // (8 * parts), 8, width * parts), rows.dtype)
+    split = angles.split_frequencies(frequencies(RopeConfig(), width, None), np.float32)
+    of_tokens = angles.Angles(np.arange(len(x), dtype=np.int32), None, *split)
+    return Rotate(rotation.Options(interleaved=False), in_place=in_place), x, None, *of_tokens
+
+
 def candidates(op: str, width: int, dtype: str) -> Iterator[Plan]:
-    width = width // 2 if op == "rope" else width
+    width = width // 2 if op.startswith("rope") else width
     for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32), (1, 2)):
         plan = Plan.fit(width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=op in SPLIT)
-        yield from [plan, plan.looping(6), *(dataclasses.replace(plan.looping(2), stages=n) for n in (1, 2))]
+        yield from [plan, plan.looping(6)]
+        if op != "rope_in_place":  # It stages nothing.
+            yield from (dataclasses.replace(plan.looping(2), stages=n) for n in (1, 2))
 
 
 def print_best(run: dict[str, Any], count: int) -> None:
@@ -108,7 +120,7 @@ def print_best(run: dict[str, Any], count: int) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.sweep", description=__doc__)
     parser.add_argument("op", choices=[*ON_CHIP, *SPLIT])
-    parser.add_argument("widths", type=int, nargs="+", help="of a row, or for rope of a head")
+    parser.add_argument("widths", type=int, nargs="+", help="of a row, or for RoPE of the part of a head that turns")
     parser.add_argument("--dtype", default="bfloat16")
     parser.add_argument("--json", type=pathlib.Path, help="where to save every plan's time")
     args = parser.parse_args()

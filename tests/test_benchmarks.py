@@ -1,19 +1,50 @@
-"""The benchmarks' bookkeeping, with made-up times in place of a GPU's."""
+"""What the benchmarks need to be right and can be checked without a GPU."""
 
 import copy
 
+import jax
+import jax.numpy as jnp
 import numpy as np
+import pytest
 
-from benchmarks import harness, sweep
+from benchmarks import case, harness, models, sweep
+from tests.support import assert_close
 
 
 def test_results_keep_their_cases_order_even_if_the_cases_hold_arrays(monkeypatch):
     def pool(cases, jobs, deadline):  # Workers send back copies: the first case, then the others in any order.
-        return ((copy.deepcopy(case), {"XLA": {"us": 1.0}}) for case in [*cases[:1], *reversed(cases[1:])])
+        return ((copy.deepcopy(each), {"XLA": {"us": 1.0}}) for each in [*cases[:1], *reversed(cases[1:])])
 
     monkeypatch.setattr(harness, "_run_pool", pool)
     kernels = sweep.kernels("cross_entropy", 32000, "bfloat16")
     cases = [sweep.Sweep("cross_entropy", name, kernel, tuple(rest)) for name, (kernel, *rest) in kernels.items()]
     assert any(isinstance(x, np.ndarray) for x in cases[0].operands)
-    labels = [[case["label"] for case in run["cases"]] for run in harness.run(cases, jobs=2)]
+    labels = [[each["label"] for each in run["cases"]] for run in harness.run(cases, jobs=2)]
     assert labels == [["backward"], ["forward", "backward"]]
+
+
+def test_an_overwriting_contender_runs_again_and_spares_the_shared_inputs():
+    inputs = [jnp.ones(3)], None, [jnp.full(3, 2.0)]
+    run = case.overwriting(lambda first, _, second: [first[0] * second[0]], 1).bind(inputs)
+    assert [[y.tolist() for y in run()] for _ in range(2)] == [[[2, 2, 2]], [[4, 4, 4]]]
+    assert inputs[0][0].tolist() == [1, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(models.GPT2, {"padding": 3}), (models.Qwen3, {})], ids=["GPT-2", "Qwen3"]
+)
+def test_every_build_of_a_model_computes_the_same(kind, options):
+    tokens = np.random.default_rng(0).integers(0, 61, (1, 9), np.int32)
+
+    def loss_and_gradient(way, **options):
+        kit = models.Kit(way)
+        model = kind(kit, 61, layers=1, **options)
+        params = jax.jit(model.init)(jax.random.key(0, impl="rbg"), tokens[:, :-1])
+        loss, grads = jax.jit(jax.value_and_grad(lambda p: kit.loss(model.apply(p, tokens[:, :-1]), tokens[:, 1:])))(
+            params
+        )
+        return loss, grads["params"]["Dense_0"]["kernel"]  # The queries', which passes through every other part.
+
+    expected = loss_and_gradient("stock")
+    for way in ("imports", "fused"):  # They round to bfloat16 at different points.
+        assert_close(loss_and_gradient(way, **options), expected, 2e-2)

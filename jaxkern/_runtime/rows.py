@@ -71,6 +71,7 @@ def map_rows(
     edges: Sequence[int] = (),
     approx_math: bool = False,
     in_place: bool = False,
+    stop: int | None = None,
 ) -> list[jax.Array]:
     """Runs `formula` on every row, reading and writing each array once.
 
@@ -90,16 +91,18 @@ def map_rows(
         edges: Columns at which `Tile.split` is to split a row.
         approx_math: Allows the hardware's approximate sine, cosine, exponential and logarithm.
         in_place: Stores the only result over the only array; see `mosaic.overwrite`.
+        stop: With `in_place`, the columns from this one on are neither read nor written.
 
     Returns:
         The stored arrays, shaped as the inputs; the per-row results, each `(plan.splits, ...)`; and
         the float32 sums, each `(width,)`.
     """
     *leading, width = present(arrays)[0].shape
-    grid = Grid.of(plan, target, math.prod(leading), width, overlap=not in_place)
+    grid = Grid.of(plan, target, math.prod(leading), stop or width, overlap=not in_place)
     team = Team(target, plan.warpgroups, plan.cluster, grid.height)
     team_results, team_scratch = team.buffers(grid.teams)
-    ring = grid.ring(team, [array.dtype for array in present(arrays)], sums > 0)
+    # The ring fetches whole rows.
+    ring = None if stop else grid.ring(team, [array.dtype for array in present(arrays)], sums > 0)
 
     def body(ins: Any, outs: list[Ref], partials: list[Ref], *buffers: Any) -> None:
         array_refs, vector_refs, table_refs = ins

@@ -31,10 +31,15 @@ HEADS = "*batch seq heads D"
 
 @dataclasses.dataclass(frozen=True)
 class Rotate(Kernel):
-    """Operands: x, a norm's scale or None, and the fields of `Angles`. Result: x rotated, after the norm if any."""
+    """Operands: x, a norm's scale or None, and the fields of `Angles`. Result: x rotated, after the norm if any.
+
+    `in_place` moves only the columns that turn, so it excludes a norm. XLA copies x first if anything
+    else needs it. Only the benchmarks ask for it.
+    """
 
     options: Options
     plan: Plan | None = None
+    in_place: bool = False
 
     def signature(self, x: jax.Array, scale: Maybe, *angles: Any) -> str:
         return f"{HEADS}, D, {Angles(*angles).signature(x)} -> {HEADS}"
@@ -49,7 +54,9 @@ class Rotate(Kernel):
             return [rotate(norm_formulas.forward(norm, rows, x, scale, None) if norm else x)], []
 
         name = "rms_norm_rope_forward" if norm else "rope"
-        return _map_heads(formula, self.options, self.plan, target, name, [x], scale, Angles(*angles), sums=0)
+        return _map_heads(
+            formula, self.options, self.plan, target, name, [x], scale, Angles(*angles), in_place=self.in_place
+        )
 
 
 @dataclasses.dataclass(frozen=True)
@@ -88,18 +95,21 @@ def _map_heads(
     arrays: list[jax.Array],
     scale: Maybe,
     angles: Angles,
-    sums: int,
+    sums: int = 0,
+    in_place: bool = False,
 ) -> list[jax.Array]:
     """`map_rows`, with a function that rotates a tile handed to `formula` after its `Rows`."""
     x = arrays[0]
+    assert not (in_place and options.norm)
     heads, width = x.shape[-2:]
+    moved = 2 * angles.pairs if in_place else width
     # Short halves are not loaded apart. The tile holds whole heads, and each element's partner is read again.
     rereads = (
-        not (options.interleaved or options.norm or len(arrays) > 1)
+        not (options.interleaved or options.norm or in_place or len(arrays) > 1)
         and plans.too_short_to_split(angles.pairs, x.dtype)
         and x.size < 2**31
     )
-    edges = [] if rereads else plans.edges(width, angles.pairs, options.interleaved)
+    edges = [] if rereads else plans.edges(moved, angles.pairs, options.interleaved)
 
     def with_rotation(rows: Rows, *values: Any) -> Tiles:
         *tiles, source, whole, rest, units, radians, cos, sin = values
@@ -109,7 +119,7 @@ def _map_heads(
     flat = {name: a.ravel() for name in ("whole", "rest", "cos", "sin") if (a := getattr(angles, name)) is not None}
     return map_rows(
         with_rotation,
-        plan or plans.fit(width, edges, angles.pairs if rereads else width, x.dtype, looping=bool(sums)),
+        plan or plans.fit(moved, edges, angles.pairs if rereads else width, x.dtype, looping=bool(sums)),
         target,
         name=name,
         arrays=arrays,
@@ -119,6 +129,8 @@ def _map_heads(
         sums=sums,
         edges=edges,
         approx_math=True,  # Within 4e-7 on [-pi, pi], which is where the angles lie.
+        in_place=in_place,
+        stop=moved if in_place else None,
     )
 
 

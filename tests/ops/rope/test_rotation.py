@@ -41,6 +41,18 @@ def test_widths(kernel, interleaved, width, rotary_dim):
     )
 
 
+@STYLES
+@pytest.mark.parametrize(("width", "rotary_dim", "heads"), [(128, 64, 8), (64, 16, 9), (96, 40, 3), (82, 32, 4)])
+def test_in_place_leaves_the_other_columns_and_the_callers_array_alone(kernel, interleaved, width, rotary_dim, heads):
+    original = normal(0, (3 if kernel == "interpret" else 4099, heads, width), BF16)
+    config = jk.RopeConfig(rotary_dim=rotary_dim, interleaved=interleaved)
+    options, x, scale, angles = arguments.with_config(original, None, config)
+    (y,) = Rotate(options, in_place=True)(kernel, x, scale, *angles)
+    with jax.enable_x64():
+        assert_close(y, support.rope_oracle(support.f64(original), rotary_dim=rotary_dim, interleaved=interleaved))
+    assert_same_bits((x, y[..., rotary_dim:]), (original, original[..., rotary_dim:]))
+
+
 @pytest.mark.parametrize("width", [64, 96, 256, 512])
 def test_widths_lower_for_cuda(width):
     x = jax.ShapeDtypeStruct((3, 4099, 9, width), F16)
