@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from benchmarks import case, harness, models, sweep
-from tests.support import assert_close
+from tests.support import assert_close, normal
 
 
 def test_results_keep_their_cases_order_even_if_the_cases_hold_arrays(monkeypatch):
@@ -39,10 +39,13 @@ def test_every_build_of_a_model_computes_the_same(kind, options):
     def loss_and_gradient(way, **options):
         kit = models.Kit(way)
         model = kind(kit, 61, layers=1, **options)
-        params = jax.jit(model.init)(jax.random.key(0, impl="rbg"), tokens[:, :-1])
-        loss, grads = jax.jit(jax.value_and_grad(lambda p: kit.loss(model.apply(p, tokens[:, :-1]), tokens[:, 1:])))(
-            params
-        )
+        shapes = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :-1])
+        params = jax.tree.map(lambda p: normal(p.size, p.shape) / 32 + (p.ndim == 1), shapes)
+
+        def loss_of(params):
+            return kit.loss(model.apply(params, tokens[:, :-1]), tokens[:, 1:])
+
+        loss, grads = jax.jit(jax.value_and_grad(loss_of))(params)
         return loss, grads["params"]["Dense_0"]["kernel"]  # The queries', which passes through every other part.
 
     expected = loss_and_gradient("stock")
