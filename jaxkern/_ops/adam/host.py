@@ -1,6 +1,5 @@
 """Adam with its state in host memory, streamed through the GPU kernel a piece at a time."""
 
-import dataclasses
 import math
 from typing import Any
 
@@ -10,8 +9,8 @@ from jax import lax
 
 from jaxkern._ops.adam import launches
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
+from jaxkern._ops.adam.state import Pieces, mismatch
 from jaxkern._ops.adam.transformation import Adam
-from jaxkern._ops.adam.trees import Pieces
 
 # Elements in a piece. Three pieces are on the GPU at once: arriving, stepping and leaving.
 # Saved state has this layout, so a change needs a migration.
@@ -21,7 +20,6 @@ _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
 _STATE = ("mu", "nu", "master")
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
 class HostAdam(Adam):
     def _hold(self, make: Any, params: Any) -> Any:
         def hold(param: Any) -> Any:
@@ -31,6 +29,13 @@ class HostAdam(Adam):
             return parts[0] if len(parts) == 1 or parts[0] is None else Pieces(tuple(parts))
 
         return jax.tree.map(hold, params)
+
+    def _check_storage(self, path: str, leaf: Leaf) -> None:
+        if (got := len(_parts(leaf.mu))) != (expected := len(_cuts(leaf.gradient.shape))):
+            raise mismatch(
+                f"cpu_adamw keeps the state of {path} in {expected} pieces; got {got}. "
+                "docs/optimizers.md shows how to convert adamw's state"
+            )
 
     def _step_leaves(
         self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: jax.Array | None

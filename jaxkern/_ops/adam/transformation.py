@@ -1,74 +1,23 @@
-"""Adam as an optax transformation: its state, its scalars, and the step over a tree."""
+"""Adam as an optax transformation: its scalars, and the step over a tree."""
 
 import dataclasses
 import functools
+import numbers
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 import optax
 
 from jaxkern._ops.adam import clipping, launches, reference, trees
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
-from jaxkern._runtime import backend as backends
+from jaxkern._ops.adam.settings import NO_LINK, Settings
+from jaxkern._ops.adam.state import ExtraState, Pieces, mismatch, pack, unpack
 from jaxkern._runtime import checks
-from jaxkern._runtime.backend import Backend
-
-NO_LINK: Any = object()  # For a learning rate or weight decay that is not part of the transformation.
 
 
-class ExtraState(NamedTuple):
-    """What the keyword options add to optax's state. A field whose option is off is None."""
-
-    grad_norm: jax.Array | None
-    skipped_steps: jax.Array | None
-    master: Any
-
-
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
-class Adam:
-    """The settings of `optim.adamw`, which `adam` and `scale_by_adam` have fewer links of."""
-
-    learning_rate: Any = NO_LINK
-    weight_decay: Any = NO_LINK
-    mask: Any = None
-    b1: Any
-    b2: Any
-    eps: Any
-    eps_root: Any
-    mu_dtype: Any
-    nu_dtype: Any
-    nesterov: bool
-    bias_correction: bool
-    max_grad_norm: Any
-    skip_nonfinite: bool
-    master_weights: bool = False
-    stochastic_rounding: bool = False
-    seed: Any = None
-    backend: Backend | None
-
-    def __post_init__(self) -> None:
-        for name in ("b1", "b2"):
-            if (beta := _constant(name, getattr(self, name))) is not None and not 0 <= beta < 1:
-                raise ValueError(f"{name} must be in [0, 1); got {beta}")
-        for name in ("eps", "eps_root"):
-            if (value := _constant(name, getattr(self, name))) is not None and value < 0:
-                raise ValueError(f"{name} must be at least 0; got {value}")
-        limit = None if self.max_grad_norm is None else _constant("max_grad_norm", self.max_grad_norm)
-        if limit is not None and not limit > 0:
-            raise ValueError(f"max_grad_norm must be greater than 0; got {limit}")
-        for name in ("mu_dtype", "nu_dtype"):
-            if (dtype := getattr(self, name)) is not None and not jnp.issubdtype(dtype, jnp.complexfloating):
-                checks.float_dtype(name, dtype)
-        if self.seed is not None and not self.stochastic_rounding:
-            raise ValueError("seed is for stochastic rounding, so it needs stochastic_rounding=True")
-        if self.seed is not None and not jnp.issubdtype(np.result_type(self.seed), jnp.integer):
-            raise TypeError(f"seed must be an integer; got {self.seed!r}")
-        if self.backend is not None:
-            backends.checked(self.backend, "backend")
-
+class Adam(Settings):
     def init(self, params: Any) -> Any:
         moments = optax.ScaleByAdamState(
             count=jnp.zeros([], jnp.int32),
@@ -76,11 +25,11 @@ class Adam:
             nu=self._hold(functools.partial(optax.tree.zeros_like, dtype=self.nu_dtype), params),
         )
         extra = ExtraState(
-            grad_norm=jnp.zeros([], jnp.float32) if self._needs_norm else None,
+            grad_norm=jnp.zeros([], jnp.float32) if self.needs_norm else None,
             skipped_steps=jnp.zeros([], jnp.int32) if self.skip_nonfinite else None,
             master=self._hold(_master, params) if self.master_weights else None,
         )
-        return self._pack(moments, [link.init(params) for link in self._links()], extra)
+        return pack(self, moments, [link.init(params) for link in self._links()], extra)
 
     def step(
         self, grads: Any, state: Any, params: Any, *, apply: bool, loss_scale: Any = None, clip_first: Any = None
@@ -95,9 +44,9 @@ class Adam:
                 "this optimizer needs the parameters, for weight decay, master weights or rounding; "
                 "got params=None. Call tx.update(grads, opt_state, params)."
             )
-        moments, link_states, extra = self._unpack(state)
+        moments, link_states, extra = unpack(self, state)
         old, structure = trees.flatten(
-            Leaf(params if needs_params else None, grads, moments.mu, moments.nu, extra.master)
+            Leaf(params if needs_params else None, grads, moments.mu, moments.nu, extra.master), self._check_state
         )
         live = [i for i, leaf in enumerate(old) if trees.is_live(leaf)]
         decays = self.weight_decay is not NO_LINK and not (
@@ -121,54 +70,47 @@ class Adam:
             return jnp.where(skip, count, optax.safe_increment(count))
 
         extra = ExtraState(
-            grad_norm=norm.astype(jnp.float32) if self._needs_norm else None,
+            grad_norm=norm.astype(jnp.float32) if self.needs_norm else None,
             skipped_steps=extra.skipped_steps + jnp.int32(skip) if self.skip_nonfinite else None,
             master=result.master if self.master_weights else None,
         )
         moments = optax.ScaleByAdamState(advance(moments.count), result.mu, result.nu)
-        return result.param if apply else result.gradient, self._pack(
-            moments, jax.tree.map(advance, link_states), extra
+        return result.param if apply else result.gradient, pack(
+            self, moments, jax.tree.map(advance, link_states), extra
         )
 
     def _hold(self, make: Callable[[Any], Any], params: Any) -> Any:
         """A part of the state: `make` of every parameter."""
         return jax.tree.map(make, params)
 
+    def _check_state(self, path: str, leaf: Leaf) -> None:
+        if self.master_weights and leaf.master is None and _is_narrow(leaf.param):
+            raise mismatch(f"it has no master weights for {path}, which is {leaf.param.dtype}")
+        self._check_storage(path, leaf)
+
+    def _check_storage(self, path: str, leaf: Leaf) -> None:
+        if isinstance(leaf.mu, Pieces) or jax.typeof(leaf.mu).memory_space != jax.typeof(leaf.gradient).memory_space:
+            raise mismatch(f"its arrays for {path} are in pieces or in other memory than the gradient, as cpu_adamw's")
+
     def _step_leaves(
         self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: jax.Array | None
     ) -> list[Leaf]:
         return launches.step(options, self.backend, c, leaves, decay, salts)
-
-    @property
-    def _needs_norm(self) -> bool:
-        return self.max_grad_norm is not None or self.skip_nonfinite
 
     def _links(self) -> list[optax.GradientTransformation]:
         """The links that follow `scale_by_adam` in optax's chain. Their states hold only schedules' counts."""
         links = [] if self.weight_decay is NO_LINK else [optax.add_decayed_weights(self.weight_decay, self.mask)]
         return links + ([] if self.learning_rate is NO_LINK else [optax.scale_by_learning_rate(self.learning_rate)])
 
-    def _pack(self, moments: optax.ScaleByAdamState, link_states: list[Any], extra: ExtraState) -> Any:
-        state = (moments, *link_states, *([extra] if self._needs_norm or self.master_weights else []))
-        return state if len(state) > 1 else moments
-
-    def _unpack(self, state: Any) -> tuple[Any, list[Any], ExtraState]:
-        parts = [state] if hasattr(state, "mu") or not isinstance(state, tuple | list) else list(state)
-        links, has_extra = len(self._links()), self._needs_norm or self.master_weights
-        if len(parts) != 1 + links + has_extra or not hasattr(parts[0], "mu"):
-            raise ValueError(
-                f"opt_state must come from this optimizer's init, which gives Adam's moments and {links + has_extra} "
-                f"more parts; got ({', '.join(type(part).__name__ for part in parts)})"
-            )
-        return parts[0], parts[1 : 1 + links], parts[-1] if has_extra else ExtraState(None, None, None)
-
     def _gradient_scale(self, gradients: list[jax.Array], loss_scale: Any, clip_first: Any) -> tuple[jax.Array, Any]:
         """What to multiply the gradients by, and their norm once unscaled, if it is needed."""
+        if isinstance(loss_scale, numbers.Real):
+            checks.number("loss_scale", loss_scale, above=0)
         scale = 1 / _scalar("loss_scale", 1 if loss_scale is None else loss_scale)
         if clip_first is not None:
             scaled_norm = launches.norm(self.backend, gradients, jnp.ones_like(scale))
             scale *= clipping.factor(scaled_norm, _scalar("max_norm", clip_first))
-        norm: Any = launches.norm(self.backend, gradients, scale) if self._needs_norm else None
+        norm: Any = launches.norm(self.backend, gradients, scale) if self.needs_norm else None
         if self.max_grad_norm is not None:
             scale *= clipping.factor(norm, _scalar("max_grad_norm", self.max_grad_norm))
         return scale, norm
@@ -231,15 +173,11 @@ def as_optax(adam: Adam) -> optax.GradientTransformationExtraArgs:
 
 
 def _master(param: jax.Array) -> jax.Array | None:
-    is_narrow = jnp.issubdtype(jnp.result_type(param), jnp.floating) and jnp.result_type(param).itemsize < 4
-    return param.astype(jnp.float32) if is_narrow else None
+    return param.astype(jnp.float32) if _is_narrow(param) else None
 
 
-def _constant(name: str, value: Any) -> float | None:
-    """A hyperparameter's value, or None if it is traced."""
-    if isinstance(value, jax.core.Tracer):
-        return None
-    return value if isinstance(value, float) else checks.number(name, value)
+def _is_narrow(param: jax.Array) -> bool:
+    return jnp.issubdtype(jnp.result_type(param), jnp.floating) and jnp.result_type(param).itemsize < 4
 
 
 def _scalar(name: str, value: Any) -> jax.Array:

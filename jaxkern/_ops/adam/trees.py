@@ -1,33 +1,22 @@
 """Lining up the trees of an optimizer step, leaf by leaf."""
 
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._ops.adam.reference import Leaf
+from jaxkern._ops.adam.state import Pieces
 
 _NAMES = Leaf("params", "the gradients", "the state's mu", "the state's nu", "the state's master weights")
 
 
-class Pieces(NamedTuple):
-    """The state of one large parameter, cut along its first axis. It counts as one leaf here."""
-
-    parts: tuple[jax.Array, ...]
-
-    @property
-    def shape(self) -> tuple[int, ...]:
-        return (sum(part.shape[0] for part in self.parts), *self.parts[0].shape[1:])
-
-    @property
-    def dtype(self) -> Any:
-        return self.parts[0].dtype
-
-
-def flatten(trees: Leaf) -> tuple[list[Leaf], Any]:
+def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf], Any]:
     """The `Leaf` of every parameter, and the structure that the trees share.
 
-    A tree that is None is absent; a None inside a tree is a hole, and keeps its place.
+    A tree that is None is absent; a None inside a tree is a hole, and keeps its place. Each leaf
+    with a gradient is also handed to `check`, after its path.
     """
     flat = [jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is None or isinstance(x, Pieces)) for tree in trees]
     mu = Leaf._fields.index("mu")
@@ -45,6 +34,7 @@ def flatten(trees: Leaf) -> tuple[list[Leaf], Any]:
     for path, leaf in zip(paths, leaves, strict=True):
         if is_live(leaf):
             _check(path, leaf, has_params=trees.param is not None)
+            check(path, leaf)
     return leaves, structure
 
 

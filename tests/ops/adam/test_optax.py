@@ -135,6 +135,13 @@ def test_clipping_and_unscaling(backend, limit):
     assert_close(optax.tree.get(state, "grad_norm"), norm)
 
 
+@pytest.mark.parametrize("limit", [np.inf, np.float32(np.inf)], ids=["float", "numpy"])
+def test_an_infinite_limit_gives_the_norm_and_does_not_clip(limit):
+    params, state = train(optim.adam(0.1, eps=0.1, max_grad_norm=limit), tree(0))
+    assert_close(params, train(optim.adam(0.1, eps=0.1), tree(0))[0])
+    assert 1 < optax.tree.get(state, "grad_norm") < np.inf
+
+
 def test_without_bias_correction(backend):
     tx = optim.scale_by_adam(bias_correction=False)
     assert_close(tx.update(jnp.ones(3), tx.init(jnp.ones(3)))[0], np.full(3, 0.1 / (np.sqrt(1e-3) + 1e-8)))
@@ -217,6 +224,16 @@ TX = optim.adamw(0.1)
         (lambda: optim.adam(0.1, b2=-0.1), ValueError, r"b2 must be in \[0, 1\)"),
         (lambda: optim.adam(0.1, eps=-1), ValueError, "eps must be at least 0"),
         (lambda: optim.adam(0.1, max_grad_norm=0), ValueError, "max_grad_norm must be greater than 0"),
+        (lambda: optim.adam(0.1, eps=np.nan), ValueError, "eps must be finite; got nan"),
+        (lambda: optim.adam(np.nan), ValueError, "learning_rate must be finite"),
+        (lambda: optim.adamw(0.1, weight_decay=np.inf), ValueError, "weight_decay must be finite"),
+        (lambda: optim.adam(0.1, max_grad_norm=np.nan), ValueError, "max_grad_norm must be finite"),
+        (lambda: optim.adam(0.1, bias_correction="no"), TypeError, "bias_correction must be True or False"),
+        (lambda: optim.cpu_adamw(0.1, master_weights=F32), TypeError, "master_weights must be True or False"),
+        (lambda: optim.adam(0.1, stochastic_rounding=True, seed=jax.random.key(0)), TypeError, "seed must be one"),
+        (lambda: optim.adam(0.1, stochastic_rounding=True, seed=jax.random.PRNGKey(0)), TypeError, "seed must be one"),
+        (lambda: optim.adam(0.1, mu_dtype="half float"), TypeError, "mu_dtype must be a real floating-point dtype"),
+        (lambda: TX.update(P, TX.init(P), P, loss_scale=0), ValueError, "loss_scale must be greater than 0"),
         (lambda: optim.adam(0.1, seed=1), ValueError, "needs stochastic_rounding=True"),
         (lambda: optim.adam(0.1, nu_dtype=jnp.int8), TypeError, "nu_dtype must be a real floating-point dtype"),
         (lambda: TX.update(P, TX.init(P)), ValueError, "needs the parameters.*got params=None"),

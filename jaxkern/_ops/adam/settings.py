@@ -1,0 +1,90 @@
+"""Adam's arguments, and the checks on them."""
+
+import contextlib
+import dataclasses
+import math
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._runtime import backend as backends
+from jaxkern._runtime import checks
+from jaxkern._runtime.backend import Backend
+
+NO_LINK: Any = object()  # For a learning rate or weight decay that is not part of the transformation.
+
+
+@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+class Settings:
+    """The arguments of `optim.adamw`, which `adam` and `scale_by_adam` have fewer links of. Numbers may be traced."""
+
+    learning_rate: Any = NO_LINK
+    weight_decay: Any = NO_LINK
+    mask: Any = None
+    b1: Any
+    b2: Any
+    eps: Any
+    eps_root: Any
+    mu_dtype: Any
+    nu_dtype: Any
+    nesterov: bool
+    bias_correction: bool
+    max_grad_norm: Any
+    skip_nonfinite: bool
+    master_weights: bool = False
+    stochastic_rounding: bool = False
+    seed: Any = None
+    backend: Backend | None
+
+    def __post_init__(self) -> None:
+        for field in dataclasses.fields(self):
+            if field.type is bool:
+                object.__setattr__(self, field.name, checks.flag(field.name, getattr(self, field.name)))
+        for name, value in self.links.items():
+            if isinstance(value, numbers.Real):
+                checks.number(name, value)
+        for name, beta in self._constants("b1", "b2").items():
+            if not 0 <= checks.number(name, beta) < 1:
+                raise ValueError(f"{name} must be in [0, 1); got {beta}")
+        for name, value in self._constants("eps", "eps_root").items():
+            checks.number(name, value, at_least=0)
+        for name, limit in self._constants("max_grad_norm").items():
+            if limit is not None and not np.array_equal(limit, math.inf):  # Infinity gives the norm without clipping.
+                checks.number(name, limit, above=0)
+        for name in ("mu_dtype", "nu_dtype"):
+            _check_moment_dtype(name, getattr(self, name))
+        if self.seed is not None and not self.stochastic_rounding:
+            raise ValueError("seed is for stochastic rounding, so it needs stochastic_rounding=True")
+        if self.seed is not None and not _is_integer(self.seed):
+            raise TypeError(f"seed must be one integer, such as 0; got {self.seed!r}")
+        if self.backend is not None:
+            backends.checked(self.backend, "backend")
+
+    @property
+    def links(self) -> dict[str, Any]:
+        """The number or schedule of each link that follows `scale_by_adam` in optax's chain, in order."""
+        both = {"weight_decay": self.weight_decay, "learning_rate": self.learning_rate}
+        return {name: value for name, value in both.items() if value is not NO_LINK}
+
+    @property
+    def needs_norm(self) -> bool:
+        return self.max_grad_norm is not None or self.skip_nonfinite
+
+    def _constants(self, *names: str) -> dict[str, Any]:
+        return {name: value for name in names if not isinstance(value := getattr(self, name), jax.core.Tracer)}
+
+
+def _check_moment_dtype(name: str, dtype: Any) -> None:
+    with contextlib.suppress(TypeError):
+        if dtype is None or jnp.issubdtype(dtype, jnp.complexfloating):
+            return
+    checks.float_dtype(name, dtype)
+
+
+def _is_integer(x: Any) -> bool:
+    if isinstance(x, jax.Array | np.ndarray):
+        return not x.shape and jnp.issubdtype(x.dtype, jnp.integer)
+    return isinstance(x, numbers.Integral)
