@@ -58,6 +58,8 @@ class RoPE(nnx.RoPE):
         *,
         config: RopeConfig | None = None,
     ) -> None:
+        if not isinstance(config, RopeConfig | None):
+            raise TypeError(f"config must be a RopeConfig or None; got {type(config).__name__}")
         if config is not None and theta not in (RopeConfig.theta, config.theta):
             raise ValueError(f"theta={theta} contradicts config.theta={config.theta}; give only one")
         self.config = RopeConfig(theta) if config is None else config

@@ -174,6 +174,11 @@ def test_nnx_rope_equals_flax(kernel, arguments):
     assert_close(attend(rope=ours), attend(rope=stock), summed=True)
 
 
+def test_nnx_rope_refuses_a_number_as_its_config():
+    with pytest.raises(TypeError, match="config must be a RopeConfig or None; got float"):
+        jaxkern.nnx.RoPE(config=1e4)
+
+
 def test_linen_rope():
     config, positions = jk.RopeConfig(interleaved=True), np.array([5, 1, 2])
     assert_same_bits(jaxkern.linen.RoPE(config).apply({}, X, positions), jk.rope(X, positions, config))

@@ -17,6 +17,20 @@ def array(name: str, value: Any) -> jax.Array:
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
 
+def indices(name: str, value: Any, *, saturate: bool) -> jax.Array:
+    """As `array`, for labels and positions. Without x64 mode, JAX would wrap NumPy's 64-bit integers around.
+
+    With `saturate`, one that does not fit becomes the nearest that does, which is still out of range. Else it raises.
+    """
+    if isinstance(value, np.ndarray | np.generic) and np.issubdtype(value.dtype, np.integer):
+        limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
+        clipped = np.clip(value, limits.min, limits.max)
+        if not saturate and (lost := np.extract(clipped != value, value)).size:
+            raise ValueError(f"{name} must fit in {limits.dtype} unless x64 mode is on; got {lost[0]}")
+        value = clipped
+    return array(name, value)
+
+
 def floats(name: str, value: Any, *, min_rank: int = 0, shape: tuple[int, ...] | None = None) -> jax.Array:
     """`value` as a real floating-point array."""
     x = array(name, value)
@@ -51,7 +65,7 @@ def number(name: str, value: Any, *, at_least: float = -math.inf, above: float =
     if isinstance(value, jax.core.Tracer):
         raise TypeError(f"{name} must be a constant; got a traced value. Make it a static argument of jit.")
     is_scalar = isinstance(value, jax.Array | np.ndarray | np.generic) and not value.shape
-    if not isinstance(value, numbers.Real) and not (is_scalar and not np.iscomplexobj(value)):
+    if not isinstance(value, numbers.Real) and not (is_scalar and _is_real(value.dtype)):
         raise TypeError(f"{name} must be a real number; got {value!r}")
     result = float(value)
     if not math.isfinite(result):
@@ -60,3 +74,7 @@ def number(name: str, value: Any, *, at_least: float = -math.inf, above: float =
         bound = f"at least {at_least:g}" if result < at_least else f"greater than {above:g}"
         raise ValueError(f"{name} must be {bound}; got {value}")
     return result
+
+
+def _is_real(dtype: Any) -> bool:
+    return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)

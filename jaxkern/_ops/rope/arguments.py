@@ -34,7 +34,7 @@ def with_config(x: Any, positions: Any, config: Any, norm: tuple[Any, Any, Any] 
             False, x, norm_reference.NO_RESIDUAL, scale, None, epsilon, offset, None
         )
 
-    whole, rest = angle_parts.split_positions(_positions(positions, x))
+    whole, rest = angle_parts.split_positions(_positions(positions, x, saturate=False))
     dtype = precision.working(x.dtype)
     if positions is not None and config.scaling is not None and config.scaling.uses_length:
         units, radians = _frequencies_at(config, rotary_dim, dtype, jnp.max(whole, initial=0))
@@ -54,7 +54,7 @@ def with_tables(x: Any, cos: Any, sin: Any, positions: Any, interleaved: Any) ->
             f"at most {x.shape[-1] // 2} columns for heads {x.shape[-1]} wide; got shape {cos.shape}"
         )
     sin = checks.floats("sin", sin, shape=cos.shape)
-    positions = _positions(positions, x)
+    positions = _positions(positions, x, saturate=True)
     if not jnp.issubdtype(positions.dtype, jnp.integer):
         raise TypeError(f"positions must be integers, to index the tables; got {positions.dtype}")
     whole, _ = angle_parts.split_positions(positions)
@@ -70,12 +70,12 @@ def _heads(x: Any) -> jax.Array:
     return x
 
 
-def _positions(positions: Any, x: jax.Array) -> jax.Array:
+def _positions(positions: Any, x: jax.Array, *, saturate: bool) -> jax.Array:
     """Positions of shape `(seq,)`, or of `x.shape[:-2]`."""
     tokens = x.shape[:-2]
     if positions is None:  # A constant saves a launch, but a long one would bloat the program.
         return jnp.asarray((np if tokens[-1] <= _MAX_CONSTANT else jnp).arange(tokens[-1], dtype=np.int32))
-    positions = checks.array("positions", positions)
+    positions = checks.indices("positions", positions, saturate=saturate)
     if not jnp.issubdtype(positions.dtype, jnp.integer) and not jnp.issubdtype(positions.dtype, jnp.floating):
         raise TypeError(f"positions must be integers or floats; got {positions.dtype}")
     shape = positions.shape
@@ -87,9 +87,8 @@ def _positions(positions: Any, x: jax.Array) -> jax.Array:
         or shape[-1] != tokens[-1]
         or any(a not in (1, b) for a, b in zip(shape, tokens, strict=True))
     ):
-        raise ValueError(
-            f"positions must have shape {tokens[-1:]} or {tokens} for x of shape {x.shape}; got shape {shape}"
-        )
+        allowed = " or ".join(map(str, dict.fromkeys((tokens[-1:], tokens))))
+        raise ValueError(f"positions must have shape {allowed} for x of shape {x.shape}; got shape {shape}")
     return jnp.broadcast_to(positions, tokens)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxkern._ops.rope import scaling
+from jaxkern._runtime import checks
 
 # config.json does not record the pairing: it is in each model's code.
 _HALF_SPLIT = {
@@ -139,6 +140,7 @@ def _head_dim(model: dict[str, Any]) -> int:
     for key in ("hidden_size", "num_attention_heads"):
         if key not in model:
             raise ValueError(f"config has neither 'head_dim' nor {key!r}, which partial rotation needs")
+        checks.number(key, model[key], at_least=1)
     return model["hidden_size"] // model["num_attention_heads"]
 
 

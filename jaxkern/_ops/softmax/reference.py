@@ -67,7 +67,7 @@ def checked(
     logits: Any, labels: Any, ignore_index: Any, label_smoothing: Any, z_loss: Any, reuse_logits: Any
 ) -> tuple[Loss, tuple[jax.Array, jax.Array, jax.Array]]:
     """The settings, and the logits, the int32 labels and the number of each class."""
-    logits, labels = checks.floats("logits", logits, min_rank=1), checks.array("labels", labels)
+    logits, labels = checks.floats("logits", logits, min_rank=1), checks.indices("labels", labels, saturate=True)
     width = logits.shape[-1]
     if not width:
         raise ValueError(f"logits must have at least one class; got shape {logits.shape}")

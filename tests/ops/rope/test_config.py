@@ -99,6 +99,10 @@ def test_from_hf(mapping, options, expected):
         ({"model_type": "qwen3"}, "no 'rope_theta'"),
         ({"model_type": "gpt_neox"}, "no 'partial_rotary_factor' or 'rotary_dim'"),
         ({"model_type": "phi", "partial_rotary_factor": 0.5}, "neither 'head_dim' nor 'hidden_size'"),
+        (
+            {"model_type": "phi", "partial_rotary_factor": 0.5, "hidden_size": 64, "num_attention_heads": 0},
+            "num_attention_heads must be at least 1",
+        ),
         (GEMMA, r"layer_type must be one of \['full_attention', 'sliding_attention'\]"),
     ],
 )

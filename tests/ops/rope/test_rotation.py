@@ -131,6 +131,12 @@ def test_a_position_outside_the_table_gives_nan_in_that_token(backend):
     np.testing.assert_array_equal(y, np.broadcast_to(np.array([1, np.nan, 1, *[np.nan] * 3])[:, None, None], y.shape))
 
 
+@pytest.mark.parametrize("dtype", [np.int64, np.uint64])
+def test_a_64_bit_position_does_not_wrap_into_the_table(dtype):
+    y = jk.apply_rope(jnp.ones((2, 1, 2)), jnp.ones((4, 1)), jnp.zeros((4, 1)), np.array([1, 2**32 + 1], dtype))
+    np.testing.assert_array_equal(y.ravel(), [1, 1, np.nan, np.nan])
+
+
 X = jnp.ones((2, 3, 1, 8))
 
 
@@ -146,6 +152,8 @@ X = jnp.ones((2, 3, 1, 8))
             r"positions must have shape \(3,\) or \(2, 3\).*got shape \(2,\)",
         ),
         (lambda: jk.rope(X, jnp.zeros((2, 1))), ValueError, "positions must have shape"),
+        (lambda: jk.rope(X, np.array([0, 2**32, 1])), ValueError, "must fit in int32 unless x64.*got 4294967296"),
+        (lambda: jk.RopeConfig(theta=np.array("1")), TypeError, "theta must be a real number"),
         (lambda: jk.rope(X, 3), ValueError, "positions must have shape"),
         (lambda: jk.rope(X, jnp.ones(3, bool)), TypeError, "positions must be integers or floats; got bool"),
         (lambda: jk.rope(X, None, 10000.0), TypeError, "config must be a RopeConfig; got float"),

@@ -88,6 +88,11 @@ def test_bad_labels(backend):
     assert not np.any(gradient[0]) and np.isnan(gradient[1:3]).all() and np.isfinite(gradient[3]).all()
 
 
+def test_a_64_bit_label_does_not_wrap_into_a_class_or_the_ignore_index():
+    losses = jk.cross_entropy(jnp.zeros((4, 2)), np.array([1, 2**32 + 1, 2**32 - 100, -(2**32)], np.int64))
+    np.testing.assert_allclose(losses, [np.log(2), np.nan, np.nan, np.nan], rtol=1e-6)
+
+
 def test_labels_of_any_integer_dtype_and_other_ignore_indices():
     x = jnp.zeros((2, 300))
     np.testing.assert_allclose(jk.cross_entropy(x, np.array([156, 255], np.uint8)), np.log(300), rtol=1e-6)
