@@ -133,12 +133,18 @@ def to_torch(x: jax.Array) -> Any:
     return torch.from_dlpack(x.block_until_ready()).clone()  # A copy, because Liger writes to its inputs.
 
 
-def both_passes_in_torch(f: Callable[..., Any], *, compiled: bool = False) -> Contender:
-    """As `both_passes`. Parameters take the activations' dtype, which PyTorch's fused kernels need."""
+def eager_and_compiled(f: Callable[..., Any]) -> dict[str, Contender]:
+    """The two contenders that a formula in PyTorch gives."""
     import torch
 
     torch._dynamo.config.recompile_limit = 1000
-    f = torch.compile(f, dynamic=False, fullgraph=True) if compiled else f
+    compiled = torch.compile(f, dynamic=False, fullgraph=True)
+    return {"PyTorch": both_passes_in_torch(f), "torch.compile": both_passes_in_torch(compiled)}
+
+
+def both_passes_in_torch(f: Callable[..., Any]) -> Contender:
+    """As `both_passes`. Parameters take the activations' dtype, which PyTorch's fused kernels need."""
+    import torch
 
     def bind(inputs: Any) -> Callable[[], Sequence[Any]]:
         args, cotangents = jax.tree.map(to_torch, inputs)

@@ -16,6 +16,7 @@ from benchmarks.case import (
     Contender,
     both_passes,
     both_passes_in_torch,
+    eager_and_compiled,
     in_float32,
     in_jax,
     installed,
@@ -87,7 +88,7 @@ class Norm(Case):
 
         op = functional.layer_norm if self.centre else functional.rms_norm
         stock = self._with_add(lambda x, *params: op(x, x.shape[-1:], *params, eps=1e-6))
-        found = {"PyTorch": both_passes_in_torch(stock), "torch.compile": both_passes_in_torch(stock, compiled=True)}
+        found = eager_and_compiled(stock)
         if installed("liger_kernel"):
             from liger_kernel.ops import fused_add_rms_norm, layer_norm, rms_norm
 

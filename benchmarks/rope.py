@@ -17,7 +17,7 @@ from benchmarks.case import (
     Case,
     Contender,
     both_passes,
-    both_passes_in_torch,
+    eager_and_compiled,
     in_float32,
     in_jax,
     installed,
@@ -141,7 +141,7 @@ class Rope(Case):
                 torch, torch.nn.functional.rms_norm(x, x.shape[-1:], scale[0], 1e-6) if scale else x, cos, sin
             )
 
-        found = {"PyTorch": both_passes_in_torch(stock), "torch.compile": both_passes_in_torch(stock, compiled=True)}
+        found = eager_and_compiled(stock)
         if installed("liger_kernel") and not self.normed and not self.interleaved:
             found["Liger"] = Contender(lambda inputs: self._bind_liger(inputs, cos, sin))
         return found

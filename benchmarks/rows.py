@@ -15,6 +15,7 @@ from benchmarks.case import (
     Contender,
     both_passes,
     both_passes_in_torch,
+    eager_and_compiled,
     in_float32,
     in_jax,
     installed,
@@ -93,7 +94,7 @@ class RowOp(Case):
             "log_softmax": lambda x: x.log_softmax(-1),
             "cross_entropy": lambda x: functional.cross_entropy(x.float(), labels, reduction="none"),
         }[self.op]
-        found = {"PyTorch": both_passes_in_torch(stock), "torch.compile": both_passes_in_torch(stock, compiled=True)}
+        found = eager_and_compiled(stock)
         if installed("liger_kernel") and self.op != "log_softmax":
             from liger_kernel.transformers import functional as liger
 
