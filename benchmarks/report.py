@@ -23,6 +23,11 @@ def save(path: pathlib.Path, run: Run) -> None:
     path.write_text(json.dumps(run).replace('{"op"', '\n{"op"') + "\n")
 
 
+def load() -> dict[str, Run]:
+    """Every saved run, by its file's name."""
+    return {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+
+
 def share(run: Run, case: Run, name: str) -> float | None:
     """A contender's speed, in percent of the copy speed."""
     us = case["contenders"].get(name, {}).get("us")
@@ -125,7 +130,7 @@ def curve_table(run: Run) -> str:
 def main() -> None:
     from benchmarks.charts import draw
 
-    runs = {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
+    runs = load()
     draw(runs, PAGE.parent)
     PAGE.write_text(fill(PAGE.read_text(), runs))
 

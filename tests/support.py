@@ -5,11 +5,13 @@ import re
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxkern as jk
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 TOLERANCES = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
+on_both = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
 def normal(seed, shape, dtype=F32):

@@ -3,7 +3,6 @@
 import doctest
 import importlib
 import inspect
-import json
 import pathlib
 import pkgutil
 import re
@@ -44,8 +43,7 @@ def test_each_reference_has_its_ops_arguments():
 
 
 def test_the_performance_page_shows_the_saved_results():
-    runs = {path.stem: json.loads(path.read_text()) for path in report.RESULTS.glob("*.json")}
-    assert report.fill(report.PAGE.read_text(), runs) == report.PAGE.read_text()
+    assert report.fill(report.PAGE.read_text(), report.load()) == report.PAGE.read_text()
 
 
 def test_benchmarks_say_when_there_is_no_gpu(monkeypatch):

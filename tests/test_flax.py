@@ -16,7 +16,7 @@ import jaxkern.linen
 import jaxkern.nnx
 from jaxkern import optim
 from tests import support
-from tests.support import BF16, F32, assert_close, assert_same_bits, normal
+from tests.support import BF16, F32, assert_close, assert_same_bits, normal, on_both
 
 X = normal(0, (2, 3, 4, 16))
 KEY = jax.random.key(0)
@@ -113,7 +113,7 @@ class Block(nn.Module):
         return x + nn.Dense(16)(self.layers.RMSNorm()(self.layers.LayerNorm()(x))), None
 
 
-@pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@on_both
 def test_lifted_scan_and_remat(platform):
     def gradient(library):
         model = nn.scan(nn.remat(Block), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)(library)

@@ -13,10 +13,9 @@ import pytest
 import jaxkern as jk
 from tests import support
 from tests.contract.ops import every_op
-from tests.support import BF16, F32, assert_close
+from tests.support import BF16, F32, assert_close, on_both
 
 SMALL = (2, 3, 2, 32)
-on_both = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 
 
 def assert_as_reference(f, *args):

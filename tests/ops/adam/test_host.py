@@ -9,9 +9,8 @@ import pytest
 
 from jaxkern import optim
 from jaxkern._ops.adam import host
-from tests.support import BF16, assert_close, assert_same_bits, normal
+from tests.support import BF16, assert_close, assert_same_bits, normal, on_both
 
-on_both = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 OPTIONS = {"weight_decay": 0.1, "mask": [True, False, True, True], "master_weights": True, "max_grad_norm": 1.0}
 
 
