@@ -98,9 +98,13 @@ class Adam(Settings):
         return launches.step(options, self.backend, c, leaves, decay, salts)
 
     def _links(self) -> list[optax.GradientTransformation]:
-        """The links that follow `scale_by_adam` in optax's chain. Their states hold only schedules' counts."""
-        links = [] if self.weight_decay is NO_LINK else [optax.add_decayed_weights(self.weight_decay, self.mask)]
-        return links + ([] if self.learning_rate is NO_LINK else [optax.scale_by_learning_rate(self.learning_rate)])
+        """optax's own transformation for each of `links`. Their states hold only schedules' counts."""
+        return [
+            optax.add_decayed_weights(value, self.mask)
+            if name == "weight_decay"
+            else optax.scale_by_learning_rate(value)
+            for name, value in self.links.items()
+        ]
 
     def _gradient_scale(self, gradients: list[jax.Array], loss_scale: Any, clip_first: Any) -> tuple[jax.Array, Any]:
         """What to multiply the gradients by, and their norm once unscaled, if it is needed."""
