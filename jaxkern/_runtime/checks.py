@@ -22,7 +22,7 @@ def indices(name: str, value: Any, *, saturate: bool) -> jax.Array:
 
     With `saturate`, one that does not fit becomes the nearest that does, which is still out of range. Else it raises.
     """
-    if isinstance(value, np.ndarray | np.generic) and np.issubdtype(value.dtype, np.integer):
+    if isinstance(value, np.ndarray | np.generic) and value.dtype in (np.int64, np.uint64):
         limits = np.iinfo(jax.dtypes.canonicalize_dtype(value.dtype))
         clipped = np.clip(value, limits.min, limits.max)
         if not saturate and (lost := np.extract(clipped != value, value)).size:
