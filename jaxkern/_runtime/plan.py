@@ -70,6 +70,12 @@ class Plan:
         """How many warpgroups divide a row between them."""
         return self.warpgroups * self.cluster * self.splits
 
+    def with_team_of(self, most: int) -> "Plan":
+        """This plan with at most `most` warpgroups, or one, that exchange a row's sums."""
+        most = 1 << (max(most, 1).bit_length() - 1)
+        warpgroups = min(self.warpgroups, most)
+        return dataclasses.replace(self, warpgroups=warpgroups, cluster=min(self.cluster, most // warpgroups))
+
     def looping(self, warpgroups: int) -> "Plan":
         """This plan with about `warpgroups` looping warpgroups a multiprocessor. Two always fit at once."""
         return dataclasses.replace(self, resident=max(warpgroups // self.warpgroups, 1) * _USABLE[self.cluster])

@@ -34,6 +34,7 @@ class Rows:
     width: int
     first: jax.Array
     reduce: Callable[[Reduction, jax.Array], jax.Array]
+    skip: Callable[[], None] | None  # `Team.skip`, where a team shares the rows.
 
     def index(self) -> jax.Array:
         """Each row's number in the whole array."""
@@ -50,6 +51,23 @@ class Rows:
 
     def means(self, *values: jax.Array) -> list[jax.Array]:
         return [each * (1 / self.width) for each in self.sums(*values)]
+
+    def again(
+        self, wanted: jax.Array, compute: Callable[[], list[jax.Array]], kept: list[jax.Array]
+    ) -> list[jax.Array]:
+        """`compute()`, which holds a team's second exchange, if any row is `wanted`; else `kept`."""
+
+        def taken() -> list[jax.Array]:
+            results = compute()
+            inline.pin_rounding(self.target)
+            return results
+
+        def skipped() -> list[jax.Array]:
+            assert self.skip
+            self.skip()
+            return kept
+
+        return lax.cond(jnp.sum(wanted.astype(jnp.float32)) > 0, taken, skipped)
 
     def maximum(self, value: jax.Array) -> jax.Array:
         """The largest number in each row, or NaN if it has one."""
@@ -99,6 +117,7 @@ def map_rows(
     """
     *leading, width = present(arrays)[0].shape
     grid = Grid.of(plan, target, math.prod(leading), stop or width, overlap=not in_place)
+    plan = grid.plan
     team = Team(target, plan.warpgroups, plan.cluster, grid.height)
     team_results, team_scratch = team.buffers(grid.teams)
     # The ring fetches whole rows.
@@ -130,7 +149,8 @@ def map_rows(
             else:
                 values = [tile.load(ref, first) for ref in refs]
             tiles = restore([value.astype(jnp.float32) for value in values], array_refs)
-            results, terms = formula(Rows(target, tile, width, first, reduce), *tiles, *columns, *table_refs)
+            skip = functools.partial(team.skip, mailbox, step) if team.size > 1 else None
+            results, terms = formula(Rows(target, tile, width, first, reduce, skip), *tiles, *columns, *table_refs)
             if in_place and not target.interpret:  # In a ragged row, two threads load some of the same columns.
                 inline.call(mgpu.warpgroup_barrier, [])
             for ref, result in zip(outs, results, strict=True):

@@ -27,6 +27,7 @@ from jaxkern._runtime.tiles import PAIRWISE, Reduction
 
 _ROUNDS = 2  # Exchanges in one step of a kernel.
 _SUMS = 4  # Sums for each row in one exchange.
+_FIRST = ".reg .pred first; .reg .b32 t, a; mov.u32 t, %tid.x; setp.eq.u32 first, t, 0; cvt.u32.u64 a, $0;"
 
 
 def reduce_rows(target: Target, op: Reduction, value: jax.Array) -> jax.Array:
@@ -84,9 +85,7 @@ class Team:
         if self.cluster > 1 and not self.target.interpret:
             inits = "".join(f"@first mbarrier.init.shared::cta.b64 [a+{8 * i}], 1;" for i in range(2 * _ROUNDS))
             code = f"""
-                .reg .pred first; .reg .b32 t, a;
-                mov.u32 t, %tid.x; setp.eq.u32 first, t, 0; cvt.u32.u64 a, $0;
-                {inits}
+                {_FIRST} {inits}
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"""
             inline.call(lambda barriers: inline.ptx(code, "l", [barriers]), [(buffers[1], WRITE_REF)])
@@ -125,6 +124,13 @@ class Team:
             ((step >> 1) & 1, inline.SCALAR),
         ]
         return inline.call(emit, args, [((count,), jnp.float32, layout.reduce(1))])[0]
+
+    def skip(self, buffers: Sequence[Ref], step: jax.Array) -> None:
+        """Stands in for a step's last `reduce` when all members leave it out, so that its barrier stays in phase."""
+        if self.cluster > 1 and not self.target.interpret:
+            code = f"{_FIRST} @first mbarrier.arrive.shared::cta.b64 _, [a];"
+            barrier = buffers[1].at[_ROUNDS - 1, step & 1]
+            inline.call(lambda barrier: inline.ptx(code, "l", [barrier]), [(barrier, WRITE_REF)])
 
     def _exchange(self, op: Reduction, count: int) -> str:
         """PTX that reduces each of `count` floats over all threads of the team. Each warp posts one float for each."""

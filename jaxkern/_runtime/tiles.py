@@ -94,6 +94,11 @@ class Tile:
         index = jnp.concatenate([run.start + self.iota(1, run.size) for run in self._runs()])
         return self.along(1, index, (self.rows, self.columns))
 
+    def lengths(self) -> jax.Array:
+        """How many columns each row has in this tile, as floats."""
+        length = sum(window.stop - window.start for window in self.windows)
+        return (self.iota(0, self.rows) * 0 + length).astype(jnp.float32)
+
     def wide(self, per_row: jax.Array) -> jax.Array:
         """Repeats one number a row across the tile."""
         return self.along(0, per_row, (self.rows, self.columns))

@@ -11,7 +11,7 @@ from jaxkern._ops.norm.reference import Options
 from jaxkern._runtime import precision
 from jaxkern._runtime.axes import Maybe, present
 from jaxkern._runtime.kernel import Kernel
-from jaxkern._runtime.mosaic import Target
+from jaxkern._runtime.mosaic import Ref, Target
 from jaxkern._runtime.plan import Plan
 from jaxkern._runtime.rows import Rows, Tiles, map_rows
 
@@ -76,18 +76,33 @@ class Backward(Kernel):
     def run(self, target: Target, x: jax.Array, dy: jax.Array, dsum: Maybe, scale: Maybe) -> list[jax.Array]:
         options = self.options
 
-        def formula(rows: Rows, x: jax.Array, dy: jax.Array, dsum: Maybe, scale: Maybe) -> Tiles:
-            dx, dscale = formulas.backward(options, rows, x, dy, scale)
+        def formula(rows: Rows, x: jax.Array, dy: jax.Array, dsum: Maybe, scale: Maybe, *merged: Ref) -> Tiles:
+            dx, dscale = formulas.backward(options, rows, x, dy, scale, *map(rows.lookup, merged))
             return [dx if dsum is None else dx + dsum] * len(self.dtypes), dscale + [dy] * self.has_bias
 
         read = [a.dtype for a in present((x, dy, dsum))]
+        plan = self.plan or plans.backward(x.shape[-1], read, self.dtypes, centre=options.centre)
         return map_rows(
             formula,
-            self.plan or plans.backward(x.shape[-1], read, self.dtypes),
+            plan,
             target,
             name=f"{options.name}_backward",
             arrays=(x, dy, dsum),
             vectors=(scale,),
+            tables=self._moments(target, x, dy, scale) if plan.splits > 1 else (),
             out_dtypes=self.dtypes,
             sums=(scale is not None) + self.has_bias,
         )
+
+    def _moments(self, target: Target, x: jax.Array, dy: jax.Array, scale: Maybe) -> list[jax.Array]:
+        """A first pass over rows that the blocks of the second cannot sum between them."""
+        sums = map_rows(
+            lambda rows, *tiles: (formulas.part_sums(self.options, rows, *tiles), []),
+            plans.moments(x.shape[-1], [x.dtype, dy.dtype]),
+            target,
+            name=f"{self.options.name}_moments",
+            arrays=(x, dy),
+            vectors=(scale,),
+            row_dtypes=[jnp.float32] * (6 if self.options.centre else 2),
+        )
+        return [each.ravel() for each in formulas.merge(self.options, x.shape[-1], sums)]

@@ -7,6 +7,9 @@ import numpy as np
 
 from jaxkern._runtime.plan import Plan
 
+# Beyond these widths the backward pass outgrows a cluster's registers, and reading rows twice is faster than spilling.
+_WIDEST, _WIDEST_CENTRED = 196_608, 131_072
+
 
 def forward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype]) -> Plan:
     """A block a tile reaches copy speed, until reloading the parameters for every tile costs more than looping."""
@@ -18,6 +21,17 @@ def forward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype]) -
     return plan.looping(6 if plan.shares == 1 and plan.vec > 2 else 2)
 
 
-def backward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype]) -> Plan:
+def backward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype], *, centre: bool) -> Plan:
     """Each looping warpgroup adds a row of partial sums to the traffic, so there are few, with many registers each."""
-    return Plan.fit(width, [*read, *written], columns=32, elements=32).looping(2)
+    dtypes = [*read, *written]
+    if width > (_WIDEST_CENTRED if centre else _WIDEST):
+        return Plan.fit(width, dtypes, columns=16, elements=32, split=True).looping(4)
+    plan = Plan.fit(width, dtypes, columns=32, elements=32)
+    if plan.shares > 1 and plan.warpgroups <= 2:  # A step's exchange takes as long for two rows as for one.
+        plan = Plan.fit(width, dtypes, columns=32, elements=48)
+    return plan.looping(2)
+
+
+def moments(width: int, read: Sequence[np.dtype]) -> Plan:
+    """For the first pass of a `backward` that splits rows. Four rows share one load of the scale."""
+    return Plan.fit(width, read, columns=32, elements=128, split=True)

@@ -1,11 +1,14 @@
 """Inputs on which norms are known to go wrong."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxkern as jk
+from tests import support
 from tests.support import BF16, F16, F32, assert_close, assert_same_bits, cuda_text, normal
 
 repeats = pytest.mark.parametrize("repeat", [1, 256])
@@ -27,6 +30,26 @@ def test_a_huge_mean_costs_no_accuracy(backend):
     assert_close(
         jk.layer_norm(x), (exact - exact.mean(-1, keepdims=True)) / np.sqrt(exact.var(-1, keepdims=True) + 1e-6)
     )
+
+
+@pytest.mark.parametrize("width", [9000, 140_000])
+def test_wide_rows_far_from_zero_among_others(kernel, width):
+    """Such rows take a second exchange between blocks, and the rest do not."""
+    rows = 2**23 // width if kernel == "mosaic" else 7 if width < 2**17 else 2
+    offsets = np.resize(np.float32([1e5, 0, 0, 0.9, 0, -1.1, -30, 1e5, 1e5, 0, 0]), (rows, 1))
+    args = normal(0, (rows, width)) + offsets, normal(1, width), normal(2, width)
+    support.assert_matches_oracle(jk.layer_norm, functools.partial(support.norm_oracle, True), *args)
+
+    run, dy = jax.jit(support.with_gradients(jk.layer_norm)), normal(3, (rows, width))
+    y, (dx, *_) = run(args, dy)
+    for row in (slice(1), slice(1, 2)):
+        alone, (its_dx, *_) = run((args[0][row], *args[1:]), dy[row])
+        assert_same_bits((alone, its_dx), (y[row], dx[row]))
+
+
+def test_a_wide_row_whose_squares_overflow(kernel):
+    y = jk.layer_norm(jnp.tile(jnp.array([1e18, 1.001e18]), 4500))
+    assert_close(y, np.tile([-1, 1], 4500))
 
 
 def test_a_constant_row_gives_zeros(backend):

@@ -129,7 +129,7 @@ def test_wider_rows_take_the_reference():
 def test_every_width_has_a_plan_that_the_hardware_allows():
     edges = [2**k + d for k in range(9, 19) for d in (-8, -1, 0, 1, 8)]
     for width in [*range(1, 600), *(w for w in edges if w <= MAX_ON_CHIP), *range(601, MAX_ON_CHIP, 997)]:
-        for fit in (plans.forward, plans.backward):
+        for fit in (plans.forward, functools.partial(plans.backward, centre=True)):
             for dtype in (np.dtype(BF16), np.dtype(F32)):
                 plan = fit(width, [dtype] * 2, [dtype])
                 team = plan.warpgroups * plan.cluster
