@@ -26,8 +26,6 @@ from benchmarks.case import (
     to_torch,
 )
 from jaxkern import reference
-from jaxkern._ops.rope import arguments
-from jaxkern._ops.rope.kernels import Rotate
 
 SHAPES = ((4, 4096, 32, 128), (16, 4096, 8, 128), (28, 4096, 9, 64))
 OTHER_WIDTHS = ((6, 4096, 32, 80), (5, 4096, 32, 96), (8, 4096, 8, 256))
@@ -41,7 +39,6 @@ class Rope(Case):
     shape: tuple[int, ...]
     interleaved: bool = False
     rotary_dim: int | None = None
-    torch_peers: bool = True
 
     @property
     def label(self) -> str:
@@ -92,8 +89,9 @@ class Rope(Case):
         if not self.interleaved:
             found["stock JAX, rotate_half"] = timed(functools.partial(stock, self._rotate_half))
         if self.rotary_dim:
-            found[f"{OURS} in place"] = overwriting(self._in_place, 2)
-        return found | (self._torch() if self.torch_peers and not self.decodes and installed("torch") else {})
+            reusing = functools.partial(jk.rope, config=self.config, reuse_input=True)
+            found[f"{OURS}, reuse_input"] = overwriting(both_passes(reusing), 2)
+        return found | (self._torch() if not self.decodes and installed("torch") else {})
 
     def _frequencies(self) -> np.ndarray:
         return (10000.0 ** -(np.arange(self.pairs) / self.pairs)).astype(np.float32)
@@ -107,12 +105,6 @@ class Rope(Case):
                 x, np.cos(self._angles()), np.sin(self._angles()), interleaved=self.interleaved
             )
         return lambda *args, positions=None: getattr(module, self.op)(*args, positions=positions, config=self.config)
-
-    def _in_place(self, args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> list[jax.Array]:
-        """Both passes as Liger runs them: each over its input, and over the columns that turn alone."""
-        options, x, _, angles = arguments.with_config(args[0], None, self.config)
-        passes = ((options, x), (options.transposed(), cotangents[0]))
-        return [Rotate(each, in_place=True)("mosaic", array, None, *angles)[0] for each, array in passes]
 
     def _turn(self, xp: Any, x: Any, cos: Any, sin: Any) -> Any:
         """The usual formula, in jnp or torch."""
@@ -171,7 +163,7 @@ def cases(op: str) -> list[Case]:
     if op == "rope":
         found += [Rope(op, shape, interleaved=True) for shape in SHAPES]
         found += [Rope(op, shape, rotary_dim=shape[-1] // part) for part in (2, 4) for shape in SHAPES]
-        found += [Rope(op, shape, style, torch_peers=False) for shape in OTHER_WIDTHS for style in (False, True)]
+        found += [Rope(op, shape, style) for shape in OTHER_WIDTHS for style in (False, True)]
     if op != "apply_rope":
         found += [Rope(op, (batch, 1, 32, 128)) for batch in (1, 64)]
     return found

@@ -95,12 +95,12 @@ def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tupl
     x = jax.ShapeDtypeStruct((count // (8 * parts), 8, width * parts), rows.dtype)
     split = angles.split_frequencies(frequencies(RopeConfig(), width, None), np.float32)
     of_tokens = angles.Angles(np.arange(len(x), dtype=np.int32), None, *split)
-    return Rotate(rotation.Options(interleaved=False), in_place=in_place), x, None, *of_tokens
+    return Rotate(rotation.Options(interleaved=False, reuse_input=in_place)), x, None, *of_tokens
 
 
 def candidates(op: str, width: int, dtype: str) -> Iterator[Plan]:
     width = width // 2 if op.startswith("rope") else width
-    for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32), (1, 2)):
+    for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32, 48), (1, 2)):
         plan = Plan.fit(width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=op in SPLIT)
         yield from [plan, plan.looping(6)]
         if op != "rope_in_place":  # It stages nothing.

@@ -28,7 +28,10 @@ class Kernel(abc.ABC):
     Both take the same operands, of which any may be None, and return the same list of arrays.
     """
 
-    in_place: bool = False  # Writes to its operands through refs, which vmap cannot batch.
+    @property
+    def in_place(self) -> bool:
+        """Whether it writes to its operands through refs, which vmap cannot batch."""
+        return False
 
     @abc.abstractmethod
     def signature(self, *operands: Any) -> str:

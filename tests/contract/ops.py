@@ -120,6 +120,7 @@ OPS = [
     Op("rope", jk.rope, "xp", untyped(support.rope_oracle), ("rope", "rope")),
     Op("rope_partial", lambda x: jk.rope(x, config=jk.RopeConfig(**PARTIAL)), "x", untyped(support.rope_oracle, **PARTIAL), ("rope", "rope")),
     Op("apply_rope", jk.apply_rope, "xttp", lambda _, x, c, s, p: support.table_oracle(x, c[p], s[p]), ("rope", "rope")),
+    Op("reuse_input", lambda x, c, s, p: jk.apply_rope(x, c[:, :16], s[:, :16], p, reuse_input=True), "xttp", lambda _, x, c, s, p: support.table_oracle(x, c[p, :16], s[p, :16]), ("rope", "rope")),
     Op("rms_norm_rope", jk.rms_norm_rope, "xvp", lambda _, x, s, p: support.rope_oracle(support.norm_oracle(False, x, s), p), passes("rms_norm_rope")),
     Op("softmax", jk.softmax, "x", lambda _, x: jnp.exp(support.log_softmax_oracle(x)), passes("softmax"), 1e-5),
     Op("log_softmax", jk.log_softmax, "x", untyped(support.log_softmax_oracle), passes("log_softmax"), 1e-5),

@@ -22,6 +22,7 @@ def rope(
     positions: ArrayLike | None = None,
     config: RopeConfig = RopeConfig(),
     *,
+    reuse_input: bool = False,
     backend: Backend | None = None,
 ) -> jax.Array:
     """Rotary position embedding: turns each pair `(a, b)` of a head to `(a cos - b sin, b cos + a sin)`.
@@ -30,13 +31,15 @@ def rope(
         x: `(..., seq, heads, head_dim)`, as `jax.nn.dot_product_attention` takes it.
         positions: `(seq,)` or `(..., seq)`, integers or floats; `arange(seq)` by default.
         config: The frequencies and the pairing.
+        reuse_input: The kernel writes the result where x was, so under partial rotation it moves only
+            the elements that turn. Results are the same. If anything else reads x, XLA first copies it.
         backend: Overrides `use_backend` and `JAXKERN_BACKEND`.
 
     >>> import jax.numpy as jnp, jaxkern as jk
     >>> [round(each, 4) for each in jk.rope(jnp.array([[[1.0, 0.0]]]), jnp.array([131071])).ravel().tolist()]
     [-0.818, -0.5752]
     """
-    return _apply("rope", backend, *arguments.with_config(x, positions, config))
+    return _apply("rope", backend, *arguments.with_config(x, positions, config, reuse_input=reuse_input))
 
 
 def apply_rope(
@@ -46,6 +49,7 @@ def apply_rope(
     positions: ArrayLike | None = None,
     *,
     interleaved: bool = False,
+    reuse_input: bool = False,
     backend: Backend | None = None,
 ) -> jax.Array:
     """`rope` with the caller's tables, each `(table_len, rotary_dim // 2)`, which integer positions index.
@@ -57,7 +61,7 @@ def apply_rope(
     >>> jk.apply_rope(jnp.ones((3, 1, 2)), cos, sin)[:, 0].tolist()
     [[1.0, 1.0], [-1.0, 1.0], [nan, nan]]
     """
-    return _apply("apply_rope", backend, *arguments.with_tables(x, cos, sin, positions, interleaved))
+    return _apply("apply_rope", backend, *arguments.with_tables(x, cos, sin, positions, interleaved, reuse_input))
 
 
 def rms_norm_rope(

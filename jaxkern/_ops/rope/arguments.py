@@ -19,7 +19,9 @@ type Checked = tuple[Options, jax.Array, jax.Array | None, Angles]  # With x and
 _MAX_CONSTANT = 1 << 16
 
 
-def with_config(x: Any, positions: Any, config: Any, norm: tuple[Any, Any, Any] | None = None) -> Checked:
+def with_config(
+    x: Any, positions: Any, config: Any, norm: tuple[Any, Any, Any] | None = None, reuse_input: Any = False
+) -> Checked:
     """`norm` is the scale, epsilon and scale_offset of a norm that comes first."""
     x = _heads(x)
     if not isinstance(config, RopeConfig):
@@ -42,10 +44,11 @@ def with_config(x: Any, positions: Any, config: Any, norm: tuple[Any, Any, Any] 
         units, radians = angle_parts.split_frequencies(frequencies(config, rotary_dim, float(x.shape[-3])), dtype)
     gain = 1.0 if config.scaling is None else config.scaling.gain
     angles = Angles(whole, rest, jnp.asarray(units), jnp.asarray(radians))
-    return Options(config.interleaved, gain, norm=norm_options), x, scale, angles
+    reuse = checks.flag("reuse_input", reuse_input)
+    return Options(config.interleaved, gain, norm=norm_options, reuse_input=reuse), x, scale, angles
 
 
-def with_tables(x: Any, cos: Any, sin: Any, positions: Any, interleaved: Any) -> Checked:
+def with_tables(x: Any, cos: Any, sin: Any, positions: Any, interleaved: Any, reuse_input: Any) -> Checked:
     x = _heads(x)
     cos = checks.floats("cos", cos)
     if cos.ndim != 2 or not cos.size or 2 * cos.shape[1] > x.shape[-1]:
@@ -58,7 +61,8 @@ def with_tables(x: Any, cos: Any, sin: Any, positions: Any, interleaved: Any) ->
     if not jnp.issubdtype(positions.dtype, jnp.integer):
         raise TypeError(f"positions must be integers, to index the tables; got {positions.dtype}")
     whole, _ = angle_parts.split_positions(positions)
-    return Options(checks.flag("interleaved", interleaved)), x, None, Angles(whole, cos=cos, sin=sin)
+    options = Options(checks.flag("interleaved", interleaved), reuse_input=checks.flag("reuse_input", reuse_input))
+    return options, x, None, Angles(whole, cos=cos, sin=sin)
 
 
 def _heads(x: Any) -> jax.Array:

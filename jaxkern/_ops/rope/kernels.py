@@ -31,15 +31,14 @@ HEADS = "*batch seq heads D"
 
 @dataclasses.dataclass(frozen=True)
 class Rotate(Kernel):
-    """Operands: x, a norm's scale or None, and the fields of `Angles`. Result: x rotated, after the norm if any.
-
-    `in_place` moves only the columns that turn, so it excludes a norm. XLA copies x first if anything
-    else needs it. Only the benchmarks ask for it.
-    """
+    """Operands: x, a norm's scale or None, and the fields of `Angles`. Result: x rotated, after the norm if any."""
 
     options: Options
     plan: Plan | None = None
-    in_place: bool = False
+
+    @property
+    def in_place(self) -> bool:
+        return self.options.reuse_input
 
     def signature(self, x: jax.Array, scale: Maybe, *angles: Any) -> str:
         return f"{HEADS}, D, {Angles(*angles).signature(x)} -> {HEADS}"
@@ -54,9 +53,7 @@ class Rotate(Kernel):
             return [rotate(norm_formulas.forward(norm, rows, x, scale, None) if norm else x)], []
 
         name = "rms_norm_rope_forward" if norm else "rope"
-        return _map_heads(
-            formula, self.options, self.plan, target, name, [x], scale, Angles(*angles), in_place=self.in_place
-        )
+        return _map_heads(formula, self.options, self.plan, target, name, [x], scale, Angles(*angles))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -96,12 +93,11 @@ def _map_heads(
     scale: Maybe,
     angles: Angles,
     sums: int = 0,
-    in_place: bool = False,
 ) -> list[jax.Array]:
     """`map_rows`, with a function that rotates a tile handed to `formula` after its `Rows`."""
     x = arrays[0]
-    assert not (in_place and options.norm)
     heads, width = x.shape[-2:]
+    in_place = options.reuse_input and x.size // width % plans.MIN_ROWS_IN_PLACE == 0
     moved = 2 * angles.pairs if in_place else width
     # Short halves are not loaded apart. The tile holds whole heads, and each element's partner is read again.
     rereads = (

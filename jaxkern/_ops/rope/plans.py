@@ -8,6 +8,7 @@ import numpy as np
 from jaxkern._runtime.plan import Plan
 
 MAX_WIDTH = 512
+MIN_ROWS_IN_PLACE = 8  # In place, tiles must divide the rows. Smaller ones are slower than moving whole heads.
 _SECTOR = 32  # Bytes. Writing less of a row at a time halves the speed.
 
 

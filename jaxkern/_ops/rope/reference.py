@@ -8,16 +8,24 @@ from jaxkern._ops.rope.config import RopeConfig
 from jaxkern._ops.rope.rotation import rotate
 
 
-def rope(x: ArrayLike, positions: ArrayLike | None = None, config: RopeConfig = RopeConfig()) -> jax.Array:
-    """`jaxkern.rope` in plain jnp."""
-    return rotate(*arguments.with_config(x, positions, config))
+def rope(
+    x: ArrayLike, positions: ArrayLike | None = None, config: RopeConfig = RopeConfig(), *, reuse_input: bool = False
+) -> jax.Array:
+    """`jaxkern.rope` in plain jnp. Here XLA places the result, so `reuse_input` changes nothing."""
+    return rotate(*arguments.with_config(x, positions, config, reuse_input=reuse_input))
 
 
 def apply_rope(
-    x: ArrayLike, cos: ArrayLike, sin: ArrayLike, positions: ArrayLike | None = None, *, interleaved: bool = False
+    x: ArrayLike,
+    cos: ArrayLike,
+    sin: ArrayLike,
+    positions: ArrayLike | None = None,
+    *,
+    interleaved: bool = False,
+    reuse_input: bool = False,
 ) -> jax.Array:
     """`jaxkern.apply_rope` in plain jnp."""
-    return rotate(*arguments.with_tables(x, cos, sin, positions, interleaved))
+    return rotate(*arguments.with_tables(x, cos, sin, positions, interleaved, reuse_input))
 
 
 def rms_norm_rope(

@@ -22,12 +22,14 @@ class Options:
         gain: Multiplies the cosines and sines.
         inverse: Rotate backwards.
         norm: Normalise each head first.
+        reuse_input: The kernel may write over its input. Not with a norm.
     """
 
     interleaved: bool
     gain: float = 1.0
     inverse: bool = False
     norm: norm_reference.Options | None = None
+    reuse_input: bool = False
 
     def transposed(self) -> "Options":
         """The transpose of the rotation alone."""

@@ -43,14 +43,24 @@ def test_widths(kernel, interleaved, width, rotary_dim):
 
 @STYLES
 @pytest.mark.parametrize(("width", "rotary_dim", "heads"), [(128, 64, 8), (64, 16, 9), (96, 40, 3), (82, 32, 4)])
-def test_in_place_leaves_the_other_columns_and_the_callers_array_alone(kernel, interleaved, width, rotary_dim, heads):
-    original = normal(0, (3 if kernel == "interpret" else 4099, heads, width), BF16)
-    config = jk.RopeConfig(rotary_dim=rotary_dim, interleaved=interleaved)
-    options, x, scale, angles = arguments.with_config(original, None, config)
-    (y,) = Rotate(options, in_place=True)(kernel, x, scale, *angles)
-    with jax.enable_x64():
-        assert_close(y, support.rope_oracle(support.f64(original), rotary_dim=rotary_dim, interleaved=interleaved))
-    assert_same_bits((x, y[..., rotary_dim:]), (original, original[..., rotary_dim:]))
+def test_reusing_the_input_changes_no_bits(kernel, interleaved, width, rotary_dim, heads):
+    shape = (8, 1 if kernel == "interpret" else 1031, heads, width)
+    values, dy = normal(0, shape, BF16), normal(1, shape, BF16)
+    rope = functools.partial(jk.rope, config=jk.RopeConfig(rotary_dim=rotary_dim, interleaved=interleaved))
+    want = jax.jit(support.with_gradients(rope))([values], dy)
+    reusing = support.with_gradients(functools.partial(rope, reuse_input=True))
+    mine = [jnp.asarray(values)], jnp.asarray(dy)
+    assert_same_bits((jax.jit(reusing)(*mine), mine), (want, ([values], dy)))
+    assert_same_bits(jax.jit(reusing, donate_argnums=(0, 1))(*mine), want)
+
+
+@pytest.mark.parametrize(("reuse", "seq", "shares"), [(False, 4096, False), (True, 4096, True), (True, 4095, False)])
+def test_only_a_reused_input_shares_a_buffer_with_the_result(reuse, seq, shares):
+    x, table = jax.ShapeDtypeStruct((seq, 9, 64), BF16), np.ones((seq, 8), F32)
+    for f in (jk.rope, functools.partial(jk.apply_rope, cos=table, sin=table)):
+        text = support.cuda_text(support.with_gradients(functools.partial(f, reuse_input=reuse)), [x], x)
+        launches = [line for line in text.splitlines() if "@mosaic_gpu_v2" in line]
+        assert ["output_operand_alias<" in line for line in launches] == [shares] * 2
 
 
 @pytest.mark.parametrize("width", [64, 96, 256, 512])
@@ -162,6 +172,7 @@ X = jnp.ones((2, 3, 1, 8))
         (lambda: jk.apply_rope(X, jnp.ones((3, 8)), jnp.ones((3, 8))), ValueError, "at most 4 columns"),
         (lambda: jk.apply_rope(X, jnp.ones((3, 4)), jnp.ones((2, 4))), ValueError, r"sin must have shape \(3, 4\)"),
         (lambda: jk.apply_rope(X, jnp.ones((3, 4)), jnp.ones((3, 4)), jnp.ones(3)), TypeError, "must be integers"),
+        (lambda: jk.rope(X, reuse_input=1), TypeError, "reuse_input must be True or False"),
         (lambda: jk.rms_norm_rope(X, jnp.ones(4)), ValueError, r"scale must have shape \(8,\)"),
     ],
 )
