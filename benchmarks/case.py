@@ -133,26 +133,26 @@ def to_torch(x: jax.Array) -> Any:
     return torch.from_dlpack(x.block_until_ready()).clone()  # A copy, because Liger writes to its inputs.
 
 
-def eager_and_compiled(f: Callable[..., Any]) -> dict[str, Contender]:
+def eager_and_compiled(f: Callable[..., Any], *, backward: bool = True) -> dict[str, Contender]:
     """The two contenders that a formula in PyTorch gives."""
     import torch
 
     torch._dynamo.config.recompile_limit = 1000
     compiled = torch.compile(f, dynamic=False, fullgraph=True)
-    return {"PyTorch": both_passes_in_torch(f), "torch.compile": both_passes_in_torch(compiled)}
+    return {"PyTorch": in_torch(f, backward=backward), "torch.compile": in_torch(compiled, backward=backward)}
 
 
-def both_passes_in_torch(f: Callable[..., Any]) -> Contender:
-    """As `both_passes`. Parameters take the activations' dtype, which PyTorch's fused kernels need."""
+def in_torch(f: Callable[..., Any], *, backward: bool = True) -> Contender:
+    """As `both_passes`, or the first alone. Parameters take x's dtype, which PyTorch's fused kernels need."""
     import torch
 
     def bind(inputs: Any) -> Callable[[], Sequence[Any]]:
         args, cotangents = jax.tree.map(to_torch, inputs)
-        args = [arg.to(args[0].dtype).requires_grad_() for arg in args]
+        args = [arg.to(args[0].dtype).requires_grad_(backward) for arg in args]
 
         def run() -> Sequence[Any]:
             results = jax.tree.leaves(f(*args))
-            return _distinct(results, torch.autograd.grad(results, args, cotangents))
+            return _distinct(results, torch.autograd.grad(results, args, cotangents)) if backward else results
 
         return run
 

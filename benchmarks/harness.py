@@ -216,15 +216,20 @@ def kernel_times(run: Callable[[], Any], repeats: int) -> list[tuple[str, float]
 
 
 def wall_ms(step: Callable[[], Any], steps: int) -> float:
-    """Wall time of one call: the median of three runs of `steps` calls, after three calls to warm up."""
+    """Wall time of one call in a steady stream of them: the median of three runs of `steps` calls."""
 
-    def timed(count: int) -> float:
+    def timed() -> float:
+        # The clock starts when one call ends with the next already queued, as in a training loop.
+        before, last = step(), step()
+        jax.block_until_ready(before)
         start = time.perf_counter()
-        jax.block_until_ready([step() for _ in range(count)])
-        return (time.perf_counter() - start) / count * 1e3
+        for _ in range(steps - 1):
+            last = step()
+        jax.block_until_ready(last)
+        return (time.perf_counter() - start) / steps * 1e3
 
-    timed(3)
-    return round(float(np.median([timed(steps) for _ in range(3)])), 2)
+    jax.block_until_ready([step() for _ in range(3)])
+    return round(float(np.median([timed() for _ in range(3)])), 2)
 
 
 def in_turns(

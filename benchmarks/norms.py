@@ -15,19 +15,19 @@ from benchmarks.case import (
     Case,
     Contender,
     both_passes,
-    both_passes_in_torch,
     eager_and_compiled,
     in_float32,
     in_jax,
+    in_torch,
     installed,
     random,
 )
 from jaxkern import reference
 
 WIDTHS = (64, 128, 576, 768, 1024, 2048, 2880, 4096, 7168, 8192, 16384)
-COMMON_WIDTHS = (128, 768, 4096, 16384)  # torch.compile is slow to compile, so the variants time it only here.
 HARD_WIDTHS = (1000, 4097, 32768, 65536)
-WIDTHS_BETWEEN = (200, 1536, 2304, 3584, 5120, 12288, 20480, 131072, 262144)
+WIDTHS_BETWEEN = (200, 1536, 2304, 3584, 5120, 10240, 12288, 20480, 40960, 50257)
+WIDEST = (131072, 262144)
 ARRAY_BYTES = 1 << 27
 
 
@@ -37,12 +37,16 @@ class Norm(Case):
     rows: int
     width: int
     dtype: str = "bfloat16"
-    torch_peers: bool = True
     forward_only: bool = False
+    mean: int = 0
 
     @property
     def label(self) -> str:
-        return f"{self.rows} x {self.width} {self.dtype}" + ", forward" * self.forward_only
+        return (
+            f"{self.rows} x {self.width} {self.dtype}"
+            + ", forward" * self.forward_only
+            + f", mean {self.mean}" * bool(self.mean)
+        )
 
     @property
     def adds(self) -> bool:
@@ -59,6 +63,8 @@ class Norm(Case):
 
     def inputs(self) -> Any:
         arrays = [random(i, (self.rows, self.width), self.dtype) for i in range(2 + 2 * self.adds)]
+        if self.mean:
+            arrays[0] += self.mean
         params = [random(9 + i, (self.width,), jnp.float32) for i in range(1 + self.centre)]
         return arrays[: 1 + self.adds] + params, arrays[1 + self.adds :]
 
@@ -74,7 +80,7 @@ class Norm(Case):
             return in_jax((lambda args, _: jax.tree.leaves(f(*args))) if self.forward_only else both_passes(f))
 
         found = {OURS: timed(getattr(jk, self.op)), "flax": timed(self._with_add(flax_norm))}
-        return found | (self._torch() if self.torch_peers and installed("torch") else {})
+        return found | (self._torch() if installed("torch") else {})
 
     def _with_add(self, norm: Callable[..., Any]) -> Callable[..., Any]:
         def add_norm(x: Any, residual: Any, *params: Any) -> Any:
@@ -88,7 +94,7 @@ class Norm(Case):
 
         op = functional.layer_norm if self.centre else functional.rms_norm
         stock = self._with_add(lambda x, *params: op(x, x.shape[-1:], *params, eps=1e-6))
-        found = eager_and_compiled(stock)
+        found = eager_and_compiled(stock, backward=not self.forward_only)
         if installed("liger_kernel"):
             from liger_kernel.ops import fused_add_rms_norm, layer_norm, rms_norm
 
@@ -98,7 +104,7 @@ class Norm(Case):
                 "add_rms_norm": fused_add_rms_norm.LigerFusedAddRMSNormFunction,
             }.get(self.op)
             if function:
-                found["Liger"] = both_passes_in_torch(lambda *args: function.apply(*args, 1e-6))
+                found["Liger"] = in_torch(lambda *args: function.apply(*args, 1e-6), backward=not self.forward_only)
         return found
 
 
@@ -148,13 +154,13 @@ def filling(op: str, width: int, dtype: str = "bfloat16", **options: Any) -> Nor
 def cases(op: str) -> list[Case]:
     if op == "wrappers":
         return [Wrapped(op, 16384, 4096)]
+    found: list[Case] = [filling(op, width, dtype) for dtype in ("bfloat16", "float32") for width in WIDTHS]
     if op.startswith("add_"):
-        return [filling(op, width, torch_peers=width in COMMON_WIDTHS) for width in WIDTHS]
-    found: list[Case] = [filling(op, width, torch_peers=width != 768) for width in WIDTHS]
-    found += [Norm(op, 65536, 768), Norm(op, 16411, 4096, torch_peers=False)]
-    found += [filling(op, width) for width in HARD_WIDTHS]
-    found += [filling(op, width, torch_peers=False) for width in WIDTHS_BETWEEN]
-    found += [filling(op, width, "float32", torch_peers=width in COMMON_WIDTHS) for width in WIDTHS]
+        return found
+    found += [Norm(op, 65536, 768), Norm(op, 16411, 4096)]
+    found += [filling(op, width) for width in (*HARD_WIDTHS, *WIDTHS_BETWEEN, *WIDEST)]
+    if op == "layer_norm":
+        found += [filling(op, 65536, mean=5)]
     small = [(1, 768), (1, 4096), (37, 128), (64, 4096), (2048, 768), (2048, 4096)]
-    found += [Norm(op, *shape, torch_peers=False, forward_only=True) for shape in small]
-    return found + [Norm(op, *shape, torch_peers=False) for shape in small[1::3]]
+    found += [Norm(op, *shape, forward_only=True) for shape in small]
+    return found + [Norm(op, *shape) for shape in small[1::3]]

@@ -8,11 +8,17 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import tracing
 from benchmarks.case import OURS
 
 ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 PAGE = ROOT / "docs/performance.md"
+_LAUNCHES = {
+    "graph_launches": "CUDA graphs",
+    "launches_outside_graphs": "other launches",
+    "synchronisations": "host syncs",
+}
 
 type Run = dict[str, Any]
 
@@ -108,11 +114,11 @@ def step_tables(run: Run) -> str:
             totals.append(
                 [f"{model}, {way}", f"{each['ms']:.1f}", f"{gain:.2f}x", f"{peak:.1f}", f"{each['compile_s']:.0f}"]
             )
-            parts.append([f"{model}, {way}", *(f"{ms:.1f}" for ms in each["ms_by_kind"].values())])
+            times = [f"{ms:.1f}" for ms in each["ms_by_kind"].values()]
+            parts.append([f"{model}, {way}", *times, *(f"{each[key]:g}" for key in _LAUNCHES)])
     header = ["train step", "wall ms", "speed", "peak memory, GB", "compile, s"]
-    return (
-        table(header, totals) + "\n\n" + table(["kernel time, ms", OURS, "attention", "products", "XLA fusions"], parts)
-    )
+    kinds = [f"{kind}, ms" for kind in tracing.KINDS]
+    return table(header, totals) + "\n\n" + table(["in one step", *kinds, *_LAUNCHES.values()], parts)
 
 
 def curve_table(run: Run) -> str:

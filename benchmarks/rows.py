@@ -14,10 +14,10 @@ from benchmarks.case import (
     Case,
     Contender,
     both_passes,
-    both_passes_in_torch,
     eager_and_compiled,
     in_float32,
     in_jax,
+    in_torch,
     installed,
     random,
     to_torch,
@@ -101,7 +101,7 @@ class RowOp(Case):
             def loss(x: Any) -> Any:
                 return liger.liger_cross_entropy(x, labels, reduction="none").float()
 
-            found["Liger"] = both_passes_in_torch(liger.liger_softmax if self.op == "softmax" else loss)
+            found["Liger"] = in_torch(liger.liger_softmax if self.op == "softmax" else loss)
         return found
 
 

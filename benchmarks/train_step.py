@@ -1,10 +1,8 @@
 """Whole train steps, on stock flax and optax and on jaxkern: `python -m benchmarks.train_step`."""
 
 import argparse
-import collections
 import json
 import pathlib
-import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -12,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import harness, report
+from benchmarks import harness, report, tracing
 from benchmarks.models import MODELS, WAYS, Kit
 
 # Both sides use cuBLAS for every product, as is usual on Hopper: it also compiles several times faster.
@@ -21,12 +19,7 @@ COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
 UNMERGED = {"xla_gpu_dot_merger_threshold_mb": 0}
 # Tuning the products on a vocabulary this large, in several processes at once, does not fit in the GPU's memory.
 UNTUNED_ABOVE, UNTUNED = 100_000, {"xla_gpu_autotune_level": 0}
-KINDS = {
-    "jaxkern": r"jaxkern",
-    "attention": r"cudnn|fmha|flash|sdpa",
-    "products": r"gemm|nvjet|cutlass|cublas|xmma",
-    "XLA fusions": r"",
-}
+PROFILED_STEPS = 4
 
 
 def prepare(name: str, way: Any, merge_products: bool) -> Callable[[], dict[str, Any]]:
@@ -53,18 +46,12 @@ def prepare(name: str, way: Any, merge_products: bool) -> Callable[[], dict[str,
             losses.append(loss)
             return loss
 
-        ms = harness.wall_ms(run, steps=5)
-        by_kind, by_name = collections.Counter[str](), collections.Counter[str]()
-        for kernel, us in harness.kernel_times(run, repeats=3):
-            by_kind[next(kind for kind, pattern in KINDS.items() if re.search(pattern, kernel))] += us / 1e3  # type: ignore[assignment]
-            by_name[re.sub(r"(_\d+)+$|_mosaic_gpu.*", "", kernel)[:48]] += us / 1e3  # type: ignore[assignment]
         return {
-            "ms": ms,
+            "ms": harness.wall_ms(run, steps=10),
             "peak_bytes": memory.argument_size_in_bytes + memory.temp_size_in_bytes,
             "compile_s": round(compile_s, 1),
             "loss_at_step_10": round(float(losses[9]), 3),
-            "ms_by_kind": {kind: round(by_kind[kind], 2) for kind in KINDS},
-            "ms_by_kernel": {kernel: round(total, 2) for kernel, total in by_name.most_common(24)},
+            **tracing.summary(tracing.record(run, PROFILED_STEPS), PROFILED_STEPS),
         }
 
     return measure
