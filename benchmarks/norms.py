@@ -42,11 +42,8 @@ class Norm(Case):
 
     @property
     def label(self) -> str:
-        return (
-            f"{self.rows} x {self.width} {self.dtype}"
-            + ", forward" * self.forward_only
-            + f", mean {self.mean}" * bool(self.mean)
-        )
+        notes = ", forward" * self.forward_only + f", mean {self.mean}" * bool(self.mean)
+        return f"{self.rows} x {self.width} {self.dtype}{notes}"
 
     @property
     def adds(self) -> bool:

@@ -32,9 +32,9 @@ class Grid:
     @classmethod
     def of(cls, plan: Plan, target: Target, count: int, width: int, *, overlap: bool) -> "Grid":
         if target.interpret:
-            # Each member of a team is a computation of its own there. The CPU runs only 32 at once, the
-            # caller's among them, so a larger team would wait for ever.
-            plan = plan.with_team_of(16 // max(jax.sharding.get_abstract_mesh().size, 1))
+            # There each member of a team is a computation, and the CPU runs fewer than 32 of them at once. On a
+            # mesh the interpreter takes another device's barriers for leaked ones.
+            plan = plan.with_team_of(16 if jax.sharding.get_abstract_mesh().size <= 1 else 1)
         # A few rows get a smaller tile, with the same threads along each row and so the same bits.
         spread = min(WARPGROUP // plan.lanes, 1 << (count.bit_length() - 1))
         depth = max(1, min(plan.depth, count // (spread * target.sms)))

@@ -71,8 +71,7 @@ class Plan:
         return self.warpgroups * self.cluster * self.splits
 
     def with_team_of(self, most: int) -> "Plan":
-        """This plan with at most `most` warpgroups, or one, that exchange a row's sums."""
-        most = 1 << (max(most, 1).bit_length() - 1)
+        """This plan with at most `most` warpgroups, a power of two, that exchange a row's sums."""
         warpgroups = min(self.warpgroups, most)
         return dataclasses.replace(self, warpgroups=warpgroups, cluster=min(self.cluster, most // warpgroups))
 

@@ -14,7 +14,8 @@ _WIDEST, _WIDEST_CENTRED = 196_608, 131_072
 def forward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype]) -> Plan:
     """A block a tile reaches copy speed, until reloading the parameters for every tile costs more than looping."""
     dtypes, adds = [*read, *written], len(read) > 1
-    plan = Plan.fit(width, dtypes, columns=16 if adds else 32, elements=16)
+    # Short rows are spread thinly, because a launch on a few of them takes as long as its busiest thread.
+    plan = Plan.fit(width, dtypes, columns=8 if width <= 256 else 16 if adds else 32, elements=16)
     if plan.shares == 1:
         return dataclasses.replace(plan, depth=max(plan.depth, 2))  # Two rows share one load of the parameters.
     plan = Plan.fit(width, dtypes, columns=64, elements=32)

@@ -9,14 +9,16 @@ import pytest
 
 import jaxkern as jk
 from jaxkern._ops.norm import plans
-from jaxkern._runtime.plan import MAX_ON_CHIP
+from jaxkern._ops.norm.kernels import Backward
+from jaxkern._ops.norm.reference import Options
+from jaxkern._runtime.plan import MAX_ON_CHIP, Plan
 from tests import support
 from tests.support import BF16, F16, F32, normal
 
 DTYPES = [F32, BF16, F16]
 # One for each way of laying out a row: in a thread, a warp, a warpgroup, a block and a cluster.
 WIDTHS = [3, 24, 100, 576, 1000, 2880, 4097, 7168, 20000]
-GPU_WIDTHS = [7, 64, 250, 1002, 768, 4096, 16384, 32768, 50257, 65536, 131072, 262143, 262144]
+GPU_WIDTHS = [7, 64, 250, 1002, 768, 4096, 16384, 32768, 50257, 65536, 131072, 180001, 262143, 262144]
 
 
 def check(centre, rows, width, x_dtype=F32, residual_dtype=None, param_dtype=F32, dtype=None, offset=0.0, seed=0):
@@ -116,7 +118,21 @@ def test_the_backward_pass_keeps_one_array_and_the_scale(name):
 def test_lowers_for_cuda(shape, dtype):
     x, scale = jax.ShapeDtypeStruct(shape, dtype), jax.ShapeDtypeStruct(shape[1:], F32)
     kernels = support.cuda_kernels(support.with_gradients(jk.layer_norm), (x, scale, scale), x)
-    assert kernels == ["layer_norm_backward", "layer_norm_forward"]
+    assert kernels == ["layer_norm_backward", "layer_norm_forward", *["layer_norm_moments"] * (shape[1] > 2**17)]
+
+
+@pytest.mark.parametrize("centre", [False, True])
+def test_two_passes_over_split_rows(kernel, centre):
+    """The design for the widest rows, on narrower ones and under vmap."""
+    x, dy, dsum = (normal(i, (2, 5, 4601)) + np.float32(i == 0) * 50 for i in range(3))
+    scale, options = normal(3, (2, 4601)), Options(centre, 1e-6, 1.0, x.dtype)
+    plan = Plan.fit(4601, [F32], columns=16, elements=32, split=True).looping(4)
+    backward = Backward(options, (x.dtype,), centre, plan)
+    got = jax.jit(jax.vmap(functools.partial(backward, kernel)))(x, dy, dsum, scale)
+    with jax.enable_x64():
+        oracle = jax.vmap(lambda x, scale: support.norm_oracle(centre, x, scale + 1))
+        dx, dscale = jax.vjp(oracle, *support.f64((x, scale)))[1](support.f64(dy))
+        support.assert_close(got, [dx + dsum, dscale, dy.sum(1, np.float64)][: 2 + centre])
 
 
 def test_wider_rows_take_the_reference():
@@ -136,3 +152,9 @@ def test_every_width_has_a_plan_that_the_hardware_allows():
                 assert width % plan.vec == 0 and plan.vec * plan.lanes * team <= width
                 assert plan.cluster <= 16 and plan.warpgroups <= 8
                 assert team == 1 or (plan.lanes == 128 and plan.depth <= 4)
+
+
+def test_wide_rows_in_the_interpreter_on_a_mesh():
+    x, mesh = normal(0, (4, 20000)), support.make_mesh(*[jax.sharding.AxisType.Explicit] * 2)
+    y = jk.rms_norm(jax.device_put(x, jax.NamedSharding(mesh, jax.P(("a", "b")))), backend="interpret")
+    support.assert_close(y, support.norm_oracle(False, x))
