@@ -68,7 +68,7 @@ def main() -> None:
     on_gpu = harness.share_gpu()
     path = args.json or report.RESULTS / ("curves.json" if on_gpu else "curves_cpu.json")
     run: dict[str, Any] = harness.machine() | {"step_ms": {}, "losses": {}}
-    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(3) as pool:
+    with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(RUNS) if on_gpu else 3) as pool:
         for name, curve in zip(RUNS, pool.map(lambda name: losses(name, pathlib.Path(folder)), RUNS), strict=True):
             run["losses"][name] = curve
             report.save(path, run)
