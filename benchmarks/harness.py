@@ -26,7 +26,7 @@ from jax.experimental.mosaic.gpu import profiler
 
 from benchmarks.case import OURS, Case, Contender, in_jax, random
 
-_REPEATS = 15
+_REPEATS, _SMALL_REPEATS, _SMALL_BYTES = 15, 201, 5e7
 _LARGE_WORKERS = 4
 _PEER_TOLERANCE = 2e-2
 
@@ -134,7 +134,7 @@ def _work(cases: Sequence[Case], deadline: float, taken: Any, ready: threading.B
         for name, contender in contenders.items():
             try:
                 inputs = cases[index].inputs() if inputs is None else inputs
-                results[name] = _time(contender.bind(inputs)) | contender.facts
+                results[name] = _time(contender.bind(inputs), cases[index].bytes) | contender.facts
                 _release_memory()
             except Exception as failure:
                 results[name] = {"error": _describe(failure)}
@@ -143,6 +143,7 @@ def _work(cases: Sequence[Case], deadline: float, taken: Any, ready: threading.B
     done.close()
     done.join_thread()  # Sends these results before the next worker's.
     turn.release()
+    ready.wait()  # The GPU wipes a process's memory when it exits, which would slow the next one's kernels.
 
 
 def _describe(failure: Exception) -> str:
@@ -203,16 +204,18 @@ class _Repeated:
         _wait(results)
 
 
-def kernel_times(run: Callable[[], Any], repeats: int) -> list[tuple[str, float]]:
-    """The name and median microseconds of each kernel that `run` launches. CUPTI sees PyTorch's too."""
+def kernel_times(run: Callable[[], Any], repeats: int) -> list[float]:
+    """The microseconds of each kernel that `run` launches. CUPTI sees PyTorch's too.
+
+    Each is the mean of the middle half of its runs. A median could not resolve less than the clock's 32 ns.
+    """
     _, kernels = profiler.Cupti(finalize=False).measure(_Repeated(run, repeats), aggregate=False)()
     by_name = collections.defaultdict(list)
     for name, ms in kernels:
         by_name[name].append(ms * 1e3)
     # Records from different threads arrive out of order, but those of one kernel keep theirs.
-    return [
-        (name, float(us)) for name, times in by_name.items() for us in np.median(np.reshape(times, (repeats, -1)), 0)
-    ]
+    ranked = np.sort(np.hstack([np.reshape(times, (repeats, -1)) for times in by_name.values()]), axis=0)
+    return ranked[repeats // 4 : repeats - repeats // 4].mean(axis=0).tolist()
 
 
 def wall_ms(step: Callable[[], Any], steps: int) -> float:
@@ -266,7 +269,7 @@ def _take_turn(prepare: Callable[..., Any], job: tuple[Any, ...], ready: Any, tu
     os._exit(0)  # Tearing down gigabytes one buffer at a time takes longer than the measurement.
 
 
-def _time(run: Callable[[], Any]) -> dict[str, Any]:
-    medians = [us for _, us in kernel_times(run, _REPEATS)]
-    result: dict[str, Any] = {"us": round(float(sum(medians)), 2), "launches": len(medians)}
-    return result | ({"kernels_us": [round(float(us), 2) for us in medians]} if len(medians) <= 4 else {})
+def _time(run: Callable[[], Any], size: int) -> dict[str, Any]:
+    times = kernel_times(run, _SMALL_REPEATS if size < _SMALL_BYTES else _REPEATS)
+    result: dict[str, Any] = {"us": round(sum(times), 3), "launches": len(times)}
+    return result | ({"kernels_us": [round(us, 2) for us in times]} if len(times) <= 4 else {})
