@@ -100,7 +100,7 @@ def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tupl
 
 def candidates(op: str, width: int, dtype: str) -> Iterator[Plan]:
     width = width // 2 if op.startswith("rope") else width
-    for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32, 48), (1, 2)):
+    for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32, 48), (1, 4)):
         plan = Plan.fit(width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=op in SPLIT)
         yield from [plan, plan.looping(6)]
         if op != "rope_in_place":  # It stages nothing.

@@ -23,7 +23,7 @@ from jaxkern._runtime.mosaic import READ_REF, REDUCTION_BYTES, WRITE_REF, Ref, T
 from jaxkern._runtime.tiles import Tile
 
 # Bytes a multiprocessor. Less leaves the memory idle; with more, some blocks run ahead and finish alone.
-_IN_FLIGHT = 40 * 1024
+IN_FLIGHT = 40 * 1024
 _LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;"
 
 
@@ -50,10 +50,10 @@ class Ring:
         """
         stage = sum(self.warpgroups * self.runs * self.run_length * dtype.itemsize for dtype in self.dtypes)
         room = sum(self.warpgroups * self.runs * self._room(dtype) * dtype.itemsize for dtype in self.dtypes)
-        wanted = min(max(round(_IN_FLIGHT / (blocks * stage)), 1), 4) if stages is None else stages
+        wanted = min(max(round(IN_FLIGHT / (blocks * stage)), 1), 4) if stages is None else stages
         reserved = other_bytes + REDUCTION_BYTES + 8192  # Mosaic pads each buffer to 1 KB.
         stages = min(wanted, (self.target.shared_bytes // blocks - reserved) // room)
-        evict_first = spare_cache and stages * blocks * stage > 1.1 * _IN_FLIGHT
+        evict_first = spare_cache and stages * blocks * stage > 1.1 * IN_FLIGHT
         return dataclasses.replace(self, stages=stages, evict_first=evict_first) if stages > 0 else None
 
     def buffers(self) -> list[Any]:

@@ -48,7 +48,7 @@ def part_sums(options: Options, rows: Rows, x: jax.Array, dy: jax.Array, scale: 
         return rows.sums(*_terms(options, x, g))
     (total,) = rows.sums(x)
     length = rows.tile.lengths()
-    mean = total / length
+    mean = _settled(total * (1 / length))
     return [length, mean, *rows.sums(*_terms(options, x - rows.tile.wide(mean), g))]
 
 
@@ -61,10 +61,15 @@ def merge(options: Options, width: int, sums: list[jax.Array]) -> list[jax.Array
     if not options.centre:
         return means(*sums)
     length, mean, first, second, along_g, g = sums
-    (point,) = means(length * mean)
+    point = _settled(ordered_sum(mean) / len(mean))
     step = mean - point[None]
-    moved = first + length * step
-    return [point, *means(moved, second + step * (first + moved), along_g + step * g, g)]
+    moved = first + _settled(length * step)
+    return [point, *means(moved, second + _settled(step * (first + moved)), along_g + _settled(step * g), g)]
+
+
+def _settled(product: jax.Array) -> jax.Array:
+    """Drops a product's last bit. No compiler can then fuse it into some sums and round it for others."""
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(product, jnp.int32) & -2, jnp.float32)
 
 
 def _scaled(options: Options, x: jax.Array, scale: Maybe) -> jax.Array:

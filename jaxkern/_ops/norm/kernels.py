@@ -41,7 +41,7 @@ class Forward(Kernel):
         read = [a.dtype for a in present((x, residual))]
         return map_rows(
             formula,
-            self.plan or plans.forward(x.shape[-1], read, dtypes),
+            self.plan or plans.forward(x.shape[-1], read, dtypes, centre=options.centre),
             target,
             name=f"{options.name}_forward",
             arrays=(x, residual),

@@ -88,7 +88,9 @@ class Statistics(Kernel):
             approx_math=True,
         )
         largest = jnp.max(parts, axis=0)
-        total = ordered_sum(totals * jnp.exp(parts - largest[None]))
+        totals *= jnp.exp(parts - largest[None])
+        # Without the barrier, XLA could pick by the row count which products to fuse into the sum.
+        total = ordered_sum(lax.optimization_barrier(totals) if len(totals) > 1 else totals)
         column = (labels - classes[0])[..., None]
         picked = jnp.take_along_axis(logits, column, -1, mode="fill", fill_value=0, wrap_negative_indices=False)
         return [largest, total, picked[..., 0].astype(jnp.float32), *map(ordered_sum, logit_sums)]

@@ -1,6 +1,7 @@
 """The norms over widths, row counts and dtypes."""
 
 import functools
+import itertools
 
 import jax
 import jax.numpy as jnp
@@ -18,7 +19,7 @@ from tests.support import BF16, F16, F32, normal
 DTYPES = [F32, BF16, F16]
 # One for each way of laying out a row: in a thread, a warp, a warpgroup, a block and a cluster.
 WIDTHS = [3, 24, 100, 576, 1000, 2880, 4097, 7168, 20000]
-GPU_WIDTHS = [7, 64, 250, 1002, 768, 4096, 16384, 32768, 50257, 65536, 131072, 180001, 262143, 262144]
+GPU_WIDTHS = [7, 64, 250, 1002, 768, 4096, 5000, 12300, 16384, 32768, 50257, 65536, 131072, 180001, 262143, 262144]
 
 
 def check(centre, rows, width, x_dtype=F32, residual_dtype=None, param_dtype=F32, dtype=None, offset=0.0, seed=0):
@@ -145,9 +146,9 @@ def test_wider_rows_take_the_reference():
 def test_every_width_has_a_plan_that_the_hardware_allows():
     edges = [2**k + d for k in range(9, 19) for d in (-8, -1, 0, 1, 8)]
     for width in [*range(1, 600), *(w for w in edges if w <= MAX_ON_CHIP), *range(601, MAX_ON_CHIP, 997)]:
-        for fit in (plans.forward, functools.partial(plans.backward, centre=True)):
+        for fit, centre in itertools.product((plans.forward, plans.backward), (False, True)):
             for dtype in (np.dtype(BF16), np.dtype(F32)):
-                plan = fit(width, [dtype] * 2, [dtype])
+                plan = fit(width, [dtype] * 2, [dtype], centre=centre)
                 team = plan.warpgroups * plan.cluster
                 assert width % plan.vec == 0 and plan.vec * plan.lanes * team <= width
                 assert plan.cluster <= 16 and plan.warpgroups <= 8

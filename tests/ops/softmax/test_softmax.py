@@ -62,6 +62,15 @@ def test_only_reused_logits_share_a_buffer_with_their_gradient(reuse):
     assert ("output_operand_alias<" in launch) == reuse
 
 
+def test_a_split_row_has_the_same_loss_in_any_batch(kernel):
+    rows = 515 if kernel == "mosaic" else 3
+    x, labels = normal(0, (rows, 20000)), np.arange(rows)
+    run = jax.jit(loss_and_gradient)
+    whole = run(x, labels)
+    for some in (slice(1), slice(1, None)):
+        support.assert_same_bits(run(x[some], labels[some]), jax.tree.map(lambda y, some=some: y[some], whole))
+
+
 def test_huge_logits(backend):
     x = jnp.array([[3e38, 3e38, -3e38, 0.0], [1e4, 1e4 + 1, -jnp.inf, -jnp.inf]])
     assert_close(jk.softmax(x), np.array([[0.5, 0.5, 0, 0], [1 / (1 + np.e), np.e / (1 + np.e), 0, 0]]))
