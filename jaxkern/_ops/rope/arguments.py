@@ -16,6 +16,8 @@ from jaxkern._runtime import checks, precision
 
 type Checked = tuple[Options, jax.Array, jax.Array | None, Angles]  # With x and the norm's scale.
 
+_MAX_CONSTANT = 1 << 16
+
 
 def with_config(
     x: Any, positions: Any, config: Any, norm: tuple[Any, Any, Any] | None = None, reuse_input: Any = False
@@ -75,8 +77,8 @@ def _heads(x: Any) -> jax.Array:
 def _positions(positions: Any, x: jax.Array, *, saturate: bool) -> jax.Array:
     """Positions of shape `(seq,)`, or of `x.shape[:-2]`."""
     tokens = x.shape[:-2]
-    if positions is None:
-        return jnp.arange(tokens[-1], dtype=jnp.int32)
+    if positions is None:  # Layers share a constant, but a long one would bloat the program.
+        return jnp.asarray((np if tokens[-1] <= _MAX_CONSTANT else jnp).arange(tokens[-1], dtype=np.int32))
     positions = checks.indices("positions", positions, saturate=saturate)
     if not jnp.issubdtype(positions.dtype, jnp.integer) and not jnp.issubdtype(positions.dtype, jnp.floating):
         raise TypeError(f"positions must be integers or floats; got {positions.dtype}")
