@@ -98,10 +98,10 @@ def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tupl
     return Rotate(rotation.Options(interleaved=False, reuse_input=in_place)), x, None, *of_tokens
 
 
-def candidates(op: str, width: int, dtype: str) -> Iterator[Plan]:
+def candidates(op: str, width: int, dtype: str, split: bool) -> Iterator[Plan]:
     width = width // 2 if op.startswith("rope") else width
     for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32, 48), (1, 4)):
-        plan = Plan.fit(width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=op in SPLIT)
+        plan = Plan.fit(width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=split)
         yield from [plan, plan.looping(6)]
         if op != "rope_in_place":  # It stages nothing.
             yield from (dataclasses.replace(plan.looping(2), stages=n) for n in (1, 2))
@@ -127,8 +127,10 @@ def main() -> None:
     harness.require_gpu()
     sweeps = []
     for width in args.widths:
-        plans = tuple(dict.fromkeys(candidates(args.op, width, args.dtype)))
         for name, (kernel, *operands) in kernels(args.op, width, args.dtype).items():
+            # A norm's backward pass can also split its rows, at the cost of a second pass.
+            splits = (False, True) if isinstance(kernel, norm.Backward) and width > 65536 else (args.op in SPLIT,)
+            plans = tuple(dict.fromkeys(plan for s in splits for plan in candidates(args.op, width, args.dtype, s)))
             sweeps.append(Sweep(args.op, f"{name} {width}", kernel, tuple(operands), plans))
     *_, run = harness.run(sweeps, os.cpu_count() or 1)
     print_best(run, 5)
