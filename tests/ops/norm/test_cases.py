@@ -32,9 +32,9 @@ def test_a_huge_mean_costs_no_accuracy(backend):
     )
 
 
-@pytest.mark.parametrize("width", [9000, 140_000])
+@pytest.mark.parametrize("width", [5000, 9000, 140_000])  # In a block, in a cluster, and in two passes.
 def test_wide_rows_far_from_zero_among_others(kernel, width):
-    """Such rows take a second exchange between blocks, and the rest do not."""
+    """Such rows take a second exchange, and the rest do not."""
     rows = 2**23 // width if kernel == "mosaic" else 7 if width < 2**17 else 2
     offsets = np.resize(np.float32([1e5, 0, 0, 0.9, 0, -1.1, -30, 1e5, 1e5, 0, 0]), (rows, 1))
     args = normal(0, (rows, width)) + offsets, normal(1, width), normal(2, width)

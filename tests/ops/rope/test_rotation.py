@@ -44,10 +44,13 @@ def test_widths(kernel, interleaved, width, rotary_dim):
 @STYLES
 @pytest.mark.parametrize(("width", "rotary_dim", "heads"), [(128, 64, 8), (64, 16, 9), (96, 40, 3), (82, 32, 4)])
 def test_reusing_the_input_changes_no_bits(kernel, interleaved, width, rotary_dim, heads):
-    shape = (8, 1 if kernel == "interpret" else 1031, heads, width)
+    shape = (8, 3 if kernel == "interpret" else 1031, heads, width)
     values, dy = normal(0, shape, BF16), normal(1, shape, BF16)
     rope = functools.partial(jk.rope, config=jk.RopeConfig(rotary_dim=rotary_dim, interleaved=interleaved))
     want = jax.jit(support.with_gradients(rope))([values], dy)
+    with jax.enable_x64():
+        assert_close(want[0], support.rope_oracle(support.f64(values), rotary_dim=rotary_dim, interleaved=interleaved))
+    assert_same_bits(want[0][..., rotary_dim:], values[..., rotary_dim:])
     reusing = support.with_gradients(functools.partial(rope, reuse_input=True))
     mine = [jnp.asarray(values)], jnp.asarray(dy)
     assert_same_bits((jax.jit(reusing)(*mine), mine), (want, ([values], dy)))
