@@ -86,7 +86,7 @@ def launch(
         mesh |= {"cluster": (cluster,), "cluster_names": ("cluster",)}
     # The race detector's clocks are shared between devices, which gives false alarms on a mesh.
     one_device = jax.sharding.get_abstract_mesh().size <= 1
-    return plgpu.kernel(
+    kernel = plgpu.kernel(
         body,
         out_type=out_type,
         scratch_types=scratch_types,
@@ -102,6 +102,7 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=one_device) if target.interpret else None,
         **mesh,
     )
+    return lambda *operands: _in_own_buffers(kernel, *operands)
 
 
 def overwrite[T](arrays: T, write: Callable[[T], None]) -> T:
@@ -109,9 +110,17 @@ def overwrite[T](arrays: T, write: Callable[[T], None]) -> T:
 
     XLA reuses an array's buffer if nothing else needs it any more, and copies it first otherwise.
     """
-    # If an operand is a slice, or a result goes into one, XLA fuses that into the call and
-    # forgets that the two share a buffer: the kernel would read garbage. The barriers prevent it.
-    return lax.optimization_barrier(pl.run_state(write)(lax.optimization_barrier(arrays)))
+    return _in_own_buffers(pl.run_state(write), arrays)
+
+
+def _in_own_buffers(kernel: Callable[..., Any], *operands: Any) -> Any:
+    """Calls `kernel` so that XLA gives each operand and result a buffer of its own.
+
+    XLA would otherwise fold a neighbouring slice or update into the call, and pass a pointer into
+    the larger array. Mosaic refuses one that is not aligned to 256 bytes, and a kernel that works in
+    place would read garbage. The barriers are gone by the time the program runs.
+    """
+    return lax.optimization_barrier(kernel(*lax.optimization_barrier(operands)))
 
 
 def store(ref: Ref, value: jax.Array) -> None:

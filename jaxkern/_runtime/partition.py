@@ -4,7 +4,7 @@ JAX's partitioner treats a kernel as a black box: it gathers the operands on an 
 refuses them on an Explicit one. Here the kernel's `Axes` tell it what may stay split.
 """
 
-import contextlib
+import dataclasses
 import functools
 import math
 from collections.abc import Callable, Sequence
@@ -31,32 +31,44 @@ class Local(NamedTuple):
     merge: Callable[[list[jax.Array], tuple[str, ...]], list[jax.Array]]
 
 
-def call(
-    local: Local, axes: Axes, arrays: Sequence[jax.Array], *, interpret: bool, vmapped: frozenset[str]
-) -> list[jax.Array]:
-    """Applies `local` to every device's shard of `arrays`, and joins the results.
-
-    `vmapped` are the Explicit mesh axes that split an axis of an enclosing vmap.
-    """
+def call(local: Local, axes: Axes, arrays: Sequence[jax.Array], *, interpret: bool) -> list[jax.Array]:
+    """Applies `local` to every device's shard of `arrays`, and joins the results."""
     mesh = _mesh(arrays)
-    kinds = set(mesh.axis_types)
-    if kinds == {AxisType.Manual} or (interpret and not kinds):
+    if set(mesh.axis_types) == {AxisType.Manual} or (interpret and mesh.empty):
         return local.run((1,) * len(arrays), *arrays)
-    vmapped |= _taken_by_vmap(mesh)
-    if not interpret and not mesh.manual_axes:  # The interpreter's callbacks cannot run in XLA's partitioner.
-        if not mesh.explicit_axes:
-            return _on_auto_mesh(local, axes, arrays)
-        if vmapped:  # `shard_map` refuses these axes, so they are left to the partitioner.
-            placement = _typed_placement(axes, arrays, mesh)
-            results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
-            return jax.sharding.auto_axes(lambda *a: _on_auto_mesh(local, axes, a), out_sharding=results)(*arrays)
-    return _on_typed_shardings(local, axes, arrays, vmapped)
+    if _is_auto(mesh) and not interpret:  # The interpreter's callbacks cannot run in XLA's partitioner.
+        return _on_auto_mesh(local, axes, arrays)
+    return _on_typed_shardings(local, axes, arrays)
 
 
-def leading_axes(x: jax.Array) -> frozenset[str]:
-    """The Explicit mesh axes that split the first axis of `x`."""
-    entry = jax.typeof(x).sharding.spec.partitions[0] or ()
-    return frozenset(entry if isinstance(entry, tuple) else [entry])
+def export_obstacle(ctx: Any) -> str | None:
+    """Why a launch cannot be part of the program that `ctx` lowers, if it cannot."""
+    if ctx.module_context.lowering_parameters.for_export and _needs_partitioner(ctx):
+        return "on an Auto mesh a kernel is partitioned by a Python callback, which cannot be saved"
+    return None
+
+
+def device_request(arrays: Sequence[jax.Array]) -> Any:
+    """A parameter for a primitive that will be lowered to `call` on arrays whose types name no mesh.
+
+    The program may still have one. JAX tells a lowering of it only if a `custom_partitioning` stands
+    somewhere in the traced program, so this is a jaxpr that holds one and never runs.
+    """
+    return _jaxpr_with_custom_partitioning() if _mesh(arrays).empty else None
+
+
+def with_devices(ctx: Any) -> Any:
+    """The lowering context with the mesh that the operands' types name, where JAX has passed none.
+
+    `device_request` cannot serve here, because JAX then refuses an `AbstractMesh`. The partitioner
+    reads only the mesh's shape and names, so any devices will do.
+    """
+    context = ctx.module_context.axis_context
+    if getattr(context, "device_assignment", ()) is not None:
+        return ctx
+    devices = (jax.local_devices()[0],) * context.num_devices
+    context = dataclasses.replace(context, device_assignment=devices, abstract_mesh=_mesh(ctx.avals_in))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
 
 
 def drawback(signature: str, operands: Operands) -> str | None:
@@ -105,22 +117,25 @@ def vary(x: jax.Array, over: frozenset[str]) -> jax.Array:
     return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
 
 
-def _mesh(arrays: Sequence[jax.Array]) -> AbstractMesh:
-    meshes = [jax.sharding.get_abstract_mesh(), *(jax.typeof(x).sharding.mesh for x in arrays)]
+def _mesh(arrays: Sequence[Any]) -> AbstractMesh:
+    types = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in arrays)
+    meshes = [jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)]
     return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
 
 
-def _taken_by_vmap(mesh: AbstractMesh) -> frozenset[str]:
-    """The Explicit axes that enclosing vmaps keep from `shard_map`. JAX has no public way to ask, except by trying."""
-    taken = set(mesh.explicit_axes)
+def _is_auto(mesh: AbstractMesh) -> bool:
+    return not mesh.explicit_axes and not mesh.manual_axes
 
-    def note_the_rest() -> None:
-        taken.difference_update(jax.sharding.get_abstract_mesh().manual_axes)
 
-    if taken:
-        with contextlib.suppress(ValueError):  # Raised if they keep all.
-            jax.eval_shape(jax.shard_map(note_the_rest, mesh=mesh, in_specs=(), out_specs=None))
-    return frozenset(taken)
+def _needs_partitioner(ctx: Any) -> bool:
+    return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1 and _is_auto(_mesh(ctx.avals_in))
+
+
+@functools.cache
+def _jaxpr_with_custom_partitioning() -> Any:
+    nothing = custom_partitioning(lambda: None)
+    nothing.def_partition(partition=None)
+    return jax.make_jaxpr(lambda: nothing())()
 
 
 def _typed_placement(axes: Axes, arrays: Sequence[jax.Array], mesh: AbstractMesh) -> Placement:
@@ -154,25 +169,21 @@ def _joined(local: Local, axes: Axes, placement: Placement, results: list[jax.Ar
     return local.merge(results, lost) if lost else results
 
 
-def _on_typed_shardings(
-    local: Local, axes: Axes, arrays: Sequence[jax.Array], gathered: frozenset[str]
-) -> list[jax.Array]:
+def _on_typed_shardings(local: Local, axes: Axes, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """For Explicit axes, whose shardings are known while tracing. Any Auto axes are gathered."""
     mesh = _mesh(arrays)
     given = _typed_placement(axes, arrays, mesh)
-    placement = {name: split for name, split in rows_only(given).items() if gathered.isdisjoint(split)}
+    placement = rows_only(given)
 
+    @jax.shard_map(
+        mesh=mesh,
+        in_specs=tuple(spec(placement, names) for names in axes.operands),
+        out_specs=[spec(placement, names) for names in axes.results],
+        check_vma=False,
+    )
     def run(*shards: jax.Array) -> list[jax.Array]:
         return _joined(local, axes, placement, local.run(_copies(axes, placement, mesh), *shards))
 
-    if not gathered.issuperset(mesh.explicit_axes + mesh.auto_axes):
-        run = jax.shard_map(
-            run,
-            mesh=mesh,
-            in_specs=tuple(spec(placement, names) for names in axes.operands),
-            out_specs=[spec(placement, names) for names in axes.results],
-            check_vma=False,
-        )
     return _reshard(run(*_reshard(arrays, axes.operands, placement, mesh)), axes.results, given, mesh)
 
 

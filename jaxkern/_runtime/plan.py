@@ -82,6 +82,8 @@ class Plan:
 
 def obstacle(shape: tuple[int, ...], max_width: int) -> str | None:
     """Why the row kernels cannot take an array of this shape, if they cannot."""
+    if not all(isinstance(size, int) for size in shape):
+        return None
     if shape[-1] > max_width:
         return f"a row of {shape[-1]} does not fit the kernel, whose limit is {max_width}"
     if math.prod(shape[:-1]) >= 2**31 - 2**20:

@@ -16,7 +16,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
 import jaxkern.reference
-from jaxkern._runtime import kernel
+from jaxkern._runtime import kernel, primitive
 from tests import support
 from tests.contract.ops import SHAPE, every_op, every_rowwise_op
 from tests.support import assert_close, make_mesh
@@ -31,7 +31,7 @@ _cache_key, _keys = jax.make_user_context(None), itertools.count()
 @pytest.fixture
 def launches(monkeypatch):
     """The shape of the first operand that each device is given. For AWQ, which takes its scales second, theirs."""
-    shapes, run_groups = [], kernel._run_groups
+    shapes, run_groups = [], primitive._run_groups
 
     def record(self, target, groups, *operands):
         is_awq = type(self).__name__ == "Dequantize"
@@ -41,7 +41,7 @@ def launches(monkeypatch):
     def run(self, target, *operands):
         return self.reference(*operands)
 
-    monkeypatch.setattr(kernel, "_run_groups", record)
+    monkeypatch.setattr(primitive, "_run_groups", record)
     for kind in kernel.Kernel.__subclasses__():
         monkeypatch.setattr(kind, "run", run)
     with _cache_key(next(_keys)), jk.use_backend("mosaic"):  # Keeps these traces out of other tests' caches.

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jaxkern._ops.adam.kernels import Step, SumOfSquares
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._runtime import backend as backends
-from jaxkern._runtime import mosaic, partition, precision
+from jaxkern._runtime import mosaic, partition, precision, primitive
 from jaxkern._runtime.axes import present, restore
 from jaxkern._runtime.backend import Backend
 from jaxkern._runtime.leaves import MAX_LEAVES
@@ -72,7 +72,7 @@ def _run(
     mode = backends.choose(
         name,
         backend,
-        obstacle=mosaic.dtype_obstacle(*dtypes),
+        obstacle=primitive.symbolic_obstacle(present(operands)) or mosaic.dtype_obstacle(*dtypes),
         drawback=drawback or partition.drawback(signature, operands),
     )
     return kernel(mode, *partition.shard_alike(signature, operands))
