@@ -39,7 +39,8 @@ def main() -> None:
     try:
         folder = pretrained.fetch(args.model)
         model, variables = pretrained.load(folder)
-        tokenizer = Tokenizer.from_str((folder / "tokenizer.json").read_text())
+        with pretrained.naming(folder / "tokenizer.json") as file:
+            tokenizer = Tokenizer.from_buffer(file.read_text("utf-8-sig").encode())
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {args.model}: {str(error).splitlines()[0]}")
     tokens = tokenizer.encode(args.prompt).ids

@@ -1,7 +1,10 @@
 """Llama and GPT-2 as short flax models on jaxkern, with weights from the Hugging Face hub or a folder."""
 
+import contextlib
+import functools
 import json
 import pathlib
+from collections.abc import Iterator
 from typing import Any
 
 import flax.linen as nn
@@ -10,10 +13,34 @@ import jax.numpy as jnp
 from flax import traverse_util
 from flax.core import FrozenDict, freeze
 from huggingface_hub import snapshot_download
+from safetensors import SafetensorError
 from safetensors.flax import load_file
 
 import jaxkern as jk
 from jaxkern.linen import LayerNorm, RMSNorm, RoPE
+
+# By their names in config.json.
+ACTIVATIONS = {
+    **dict.fromkeys(("silu", "swish"), nn.silu),
+    **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), nn.gelu),
+    "gelu": functools.partial(nn.gelu, approximate=False),
+    "relu": nn.relu,
+}
+# What transformers assumes where a file is silent.
+DEFAULTS: dict[str, dict[str, Any]] = {
+    "llama": {"hidden_act": "silu", "rms_norm_eps": 1e-6, "max_position_embeddings": 2048},
+    "gpt2": {"activation_function": "gelu_new", "layer_norm_epsilon": 1e-5, "tie_word_embeddings": True},
+}
+SIZES = {
+    "llama": ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
+    "gpt2": ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions"),
+}
+# Settings that would change the model, each with the only value that this example has.
+FIXED = {
+    **dict.fromkeys(("attention_bias", "mlp_bias", "scale_attn_by_inverse_layer_idx", "add_cross_attention"), False),
+    "scale_attn_weights": True,
+    "quantization_config": None,
+}
 
 
 def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
@@ -27,8 +54,8 @@ class Llama(nn.Module):
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
         c = self.config
-        width, heads, kv_heads = c["hidden_size"], c["num_attention_heads"], c["num_key_value_heads"]
-        head = c.get("head_dim") or width // heads
+        width, heads = c["hidden_size"], c["num_attention_heads"]
+        kv_heads, head = c.get("num_key_value_heads", heads), c.get("head_dim", width // heads)
 
         def dense(name: str, features: int, x: jax.Array) -> jax.Array:
             return nn.Dense(features, use_bias=False, name=name)(x)
@@ -44,7 +71,7 @@ class Llama(nn.Module):
             h = dense(f"{layer}.self_attn.o_proj", width, attend(rope(q), rope(k), v))
             h, x = RMSNorm(c["rms_norm_eps"], name=f"{layer}.post_attention_layernorm")(h, residual=x)
             gate, up = (dense(f"{layer}.mlp.{name}_proj", c["intermediate_size"], h) for name in ("gate", "up"))
-            x += dense(f"{layer}.mlp.down_proj", width, nn.silu(gate) * up)
+            x += dense(f"{layer}.mlp.down_proj", width, ACTIVATIONS[c["hidden_act"]](gate) * up)
         x = RMSNorm(c["rms_norm_eps"], name="norm")(x)
         return embed.attend(x) if c.get("tie_word_embeddings") else dense("lm_head", c["vocab_size"], x)
 
@@ -62,8 +89,10 @@ class GPT2(nn.Module):
             qkv = nn.Dense(3 * width, name=f"{layer}.attn.c_attn")(LayerNorm(epsilon, name=f"{layer}.ln_1")(x))
             h = attend(*jnp.unstack(qkv.reshape(*tokens.shape, 3, c["n_head"], -1), axis=2))
             h, x = LayerNorm(epsilon, name=f"{layer}.ln_2")(nn.Dense(width, name=f"{layer}.attn.c_proj")(h), residual=x)
-            x += nn.Dense(width, name=f"{layer}.mlp.c_proj")(nn.gelu(nn.Dense(4 * width, name=f"{layer}.mlp.c_fc")(h)))
-        return embed.attend(LayerNorm(epsilon, name="ln_f")(x))
+            h = nn.Dense(c.get("n_inner", 4 * width), name=f"{layer}.mlp.c_fc")(h)
+            x += nn.Dense(width, name=f"{layer}.mlp.c_proj")(ACTIVATIONS[c["activation_function"]](h))
+        x = LayerNorm(epsilon, name="ln_f")(x)
+        return embed.attend(x) if c["tie_word_embeddings"] else nn.Dense(c["vocab_size"], False, name="lm_head")(x)
 
 
 def fetch(name: str) -> pathlib.Path:
@@ -73,25 +102,53 @@ def fetch(name: str) -> pathlib.Path:
     return pathlib.Path(snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model*.safetensors"]))
 
 
+@contextlib.contextmanager
+def naming(file: pathlib.Path) -> Iterator[pathlib.Path]:
+    """Turns a fault in the contents of `file` into a `ValueError` that names it."""
+    try:
+        yield file
+    except (ValueError, TypeError, SafetensorError) as error:
+        raise ValueError(f"{file}: {error}") from None
+
+
+def build(file: pathlib.Path) -> Any:
+    """The model that a config.json describes."""
+    given = json.loads(file.read_bytes())
+    kind = given.get("model_type") if isinstance(given, dict) else None
+    if kind not in ("llama", "gpt2"):
+        raise ValueError(f"this example has the model types llama and gpt2, not {kind!r}")
+    config = DEFAULTS[kind] | {key: value for key, value in given.items() if value is not None}
+    for key in SIZES[kind]:
+        if not isinstance(config.get(key), int) or config[key] < 1:
+            raise ValueError(f"{key} must be a positive integer; got {config.get(key)!r}")
+    for key, value in FIXED.items():
+        if config.get(key, value) != value:
+            raise ValueError(f"this example needs {key} to be {json.dumps(value)}; got {json.dumps(config[key])}")
+    key = "hidden_act" if kind == "llama" else "activation_function"
+    if config[key] not in ACTIVATIONS:
+        raise ValueError(f"{key} must be one of {', '.join(ACTIVATIONS)}; got {config[key]!r}")
+    return Llama(freeze(config), jk.RopeConfig.from_hf(config)) if kind == "llama" else GPT2(freeze(config))
+
+
 def load(folder: pathlib.Path) -> tuple[Any, Any]:
     """The model and its float32 variables."""
-    config = json.loads((folder / "config.json").read_text())
-    if config.get("model_type") not in ("llama", "gpt2"):
-        raise ValueError(f"this example has the model types llama and gpt2, not {config.get('model_type')!r}")
-    is_llama = config["model_type"] == "llama"
-    model = Llama(freeze(config), jk.RopeConfig.from_hf(config)) if is_llama else GPT2(freeze(config))
-    saved = {
-        key.removeprefix("model.").removeprefix("transformer."): value
-        for file in sorted(folder.glob("model*.safetensors"))
-        for key, value in load_file(file).items()
-    }
+    with naming(folder / "config.json") as file:
+        model = build(file)
+    saved = {}
+    for file in sorted(folder.glob("model*.safetensors")):
+        with naming(file):
+            saved |= {key.removeprefix("model.").removeprefix("transformer."): x for key, x in load_file(file).items()}
 
-    def weight(path: tuple[Any, ...], _: Any) -> jax.Array:
+    def weight(path: tuple[Any, ...], expected: Any) -> jax.Array:
         _, module, kind = path
         if (key := f"{module}.{'bias' if kind == 'bias' else 'weight'}") not in saved:
             raise ValueError(f"{folder} has no weight {key} in model*.safetensors")
         # torch's Linear stores the transpose of flax's kernel; GPT-2's own layers do not.
-        return (saved[key].T if is_llama and kind == "kernel" else saved[key]).astype(jnp.float32)
+        transposed = kind == "kernel" and (isinstance(model, Llama) or module == "lm_head")
+        value = saved[key].T if transposed else saved[key]
+        if value.shape != expected.shape:
+            raise ValueError(f"{folder}: {key} has shape {value.shape}, but config.json implies {expected.shape}")
+        return value.astype(jnp.float32)
 
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 1), jnp.int32))
     return model, traverse_util.path_aware_map(weight, shapes)

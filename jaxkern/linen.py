@@ -13,7 +13,7 @@ import jax.numpy as jnp
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from jaxkern import optim
+from jaxkern._ops.adam.transformation import step_with
 from jaxkern._ops.norm import layers
 from jaxkern._ops.rope.api import rope
 from jaxkern._ops.rope.config import RopeConfig
@@ -63,7 +63,7 @@ class TrainState(train_state.TrainState):
         """As flax's. `extra_args`, such as `{"loss_scale": scale}`, go to the optimizer."""
 
         def step(grads: Any, params: Any) -> tuple[Any, Any]:
-            return optim.step(self.tx, grads, self.opt_state, params, **(extra_args or {}))
+            return step_with(self.tx, grads, self.opt_state, params, extra_args or {})
 
         if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:  # Flax's fp8 statistics.
             inner, opt_state = step(grads["params"], self.params["params"])

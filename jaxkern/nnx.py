@@ -1,5 +1,6 @@
 """Stand-ins for `flax.nnx`'s norms, `RoPE` and `Optimizer`. Each holds the same variables as flax's."""
 
+import dataclasses
 import functools
 from collections.abc import Callable
 from typing import Any
@@ -9,8 +10,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxkern import optim
-from jaxkern._ops.adam.transformation import OnePassUpdate
+from jaxkern._ops.adam.transformation import OnePassUpdate, step_with
 from jaxkern._ops.norm import layers
 from jaxkern._ops.rope.api import rope
 from jaxkern._ops.rope.config import RopeConfig
@@ -65,7 +65,20 @@ class RoPE(nnx.RoPE):
         self.config = RopeConfig(theta) if config is None else config
         super().__init__(self.config.theta, embedding_size, max_seq_len)
 
+    @property
+    def theta(self) -> float:
+        """The config's, so that setting either changes the rotation."""
+        return self.config.theta
+
+    @theta.setter
+    def theta(self, theta: float) -> None:
+        self.config = dataclasses.replace(self.config, theta=theta)
+
     def __call__(self, x: jax.Array, input_positions: jax.Array | None = None) -> jax.Array:
+        if not jnp.issubdtype(x.dtype, jnp.inexact):
+            x = x.astype(float)
+        if jnp.iscomplexobj(x):
+            return jax.lax.complex(self(x.real, input_positions), self(x.imag, input_positions))
         if x.ndim < 2:
             raise ValueError(f"x must have shape (..., seq, dim); got shape {x.shape}")
         if input_positions is not None:  # As in flax, the positions' leading axes broadcast against x's.
@@ -81,7 +94,7 @@ class Optimizer(nnx.Optimizer):
         if not isinstance(self.tx.update, OnePassUpdate):
             return super().update(model, grads, **kwargs)
         old, grads = (nnx.as_pure(nnx.state(tree, self.wrt, graph=self.graph)) for tree in (model, grads))
-        new, opt_state = optim.step(self.tx, grads, nnx.as_pure(self.opt_state), old, **nnx.as_pure(kwargs))
+        new, opt_state = step_with(self.tx, grads, nnx.as_pure(self.opt_state), old, nnx.as_pure(kwargs))
         nnx.update(model, new)
         nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
         self.step[...] += 1

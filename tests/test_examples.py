@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 from examples import train
+from tests.support import normal
 
 
 def run(monkeypatch, *arguments):
@@ -35,6 +36,56 @@ def test_a_bad_file_gets_one_line(monkeypatch, tmp_path, name, message):
     (tmp_path / "short").write_text("hi")
     with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
         run(monkeypatch, "--text", tmp_path / name)
+
+
+TINY_LLAMA = {
+    "model_type": "llama",
+    **{"vocab_size": 8, "hidden_size": 8, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 2},
+}
+
+
+@pytest.fixture
+def load_llama(tmp_path):
+    """Loads a folder with tiny weights and the given config.json, and returns some logits."""
+    from safetensors.numpy import save_file
+
+    from examples import pretrained
+
+    shapes = {"embed_tokens": (8, 8), "lm_head": (8, 8), "norm": 8, "layers.0.mlp.down_proj": (8, 4)}
+    shapes |= {f"layers.0.self_attn.{name}_proj": (8, 8) for name in "qkvo"}
+    shapes |= {f"layers.0.mlp.{name}_proj": (4, 8) for name in ("gate", "up")}
+    shapes |= {f"layers.0.{name}_layernorm": 8 for name in ("input", "post_attention")}
+    weights = {f"{name}.weight": normal(i, shape) for i, (name, shape) in enumerate(shapes.items())}
+    save_file(weights, tmp_path / "model.safetensors")
+
+    def load(text, encoding="utf-8"):
+        (tmp_path / "config.json").write_text(text if isinstance(text, str) else json.dumps(text), encoding)
+        model, variables = pretrained.load(tmp_path)
+        return jax.jit(model.apply)(variables, np.array([[1, 2, 3]]))
+
+    return load
+
+
+def test_configs_as_people_save_them(load_llama):
+    want = load_llama(TINY_LLAMA | {"num_key_value_heads": 2, "hidden_act": "silu", "rms_norm_eps": 1e-6})
+    np.testing.assert_array_equal(load_llama(TINY_LLAMA, "utf-8-sig"), want)
+    assert np.abs(load_llama(TINY_LLAMA | {"hidden_act": "gelu"}) - want).max() > 1e-3
+
+
+@pytest.mark.parametrize(
+    ("config", "message"),
+    [
+        ('{"model_type": "llama",', "Expecting property name"),
+        ("[]", "model types llama and gpt2"),
+        (TINY_LLAMA | {"hidden_act": "mish"}, "hidden_act must be one of"),
+        (TINY_LLAMA | {"attention_bias": True}, "needs attention_bias to be false"),
+        (TINY_LLAMA | {"hidden_size": "8"}, "hidden_size must be a positive integer"),
+        (TINY_LLAMA | {"rope_theta": "1e4"}, "'rope_theta' must be a real number"),
+    ],
+)
+def test_a_bad_config_gets_one_line_that_names_it(load_llama, config, message):
+    with pytest.raises(ValueError, match=f"^[^\n]*config.json: [^\n]*{message}[^\n]*$"):
+        load_llama(config)
 
 
 @pytest.mark.download

@@ -1,7 +1,9 @@
 """The linen and nnx classes beside flax's own."""
 
+import copy
 import functools
 
+import cloudpickle
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -182,3 +184,48 @@ def test_nnx_rope_refuses_a_number_as_its_config():
 def test_linen_rope():
     config, positions = jk.RopeConfig(interleaved=True), np.array([5, 1, 2])
     assert_same_bits(jaxkern.linen.RoPE(config).apply({}, X, positions), jk.rope(X, positions, config))
+
+
+@pytest.mark.parametrize("x", [(X * 9).astype(np.int32), X > 0, X + 1j * X[::-1]], ids=lambda x: x.dtype.name)
+def test_nnx_rope_takes_what_flax_takes(x):
+    got, want = jaxkern.nnx.RoPE()(x), nnx.RoPE()(x.astype(np.int32) if x.dtype == bool else x)
+    assert got.dtype == want.dtype
+    assert_close(got, want, tolerance=2e-6)
+
+
+def test_nnx_settings_changed_later_are_used():
+    rope, norm = jaxkern.nnx.RoPE(), jaxkern.nnx.RMSNorm(16, rngs=nnx.Rngs(0))
+    run = nnx.jit(lambda layer: layer(X))
+    run(rope)
+    rope.theta, norm.epsilon = 5e5, 1.0
+    assert_close((run(rope), run(norm)), (nnx.RoPE(5e5)(X), nnx.RMSNorm(16, epsilon=1.0, rngs=nnx.Rngs(0))(X)))
+    rope.config = jk.RopeConfig(7)
+    assert rope.theta == 7
+    assert_close(run(rope), nnx.RoPE(7.0)(X))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: cloudpickle.loads(cloudpickle.dumps(x))])
+def test_layers_survive_copying(clone):
+    config = jk.RopeConfig(5e5, scaling={"rope_type": "linear", "factor": 2})
+    for layer in (jaxkern.nnx.RoPE(config=config), jaxkern.nnx.LayerNorm(16, rngs=nnx.Rngs(0))):
+        assert_same_bits(clone(layer)(X), layer(X))
+    for layer in (jaxkern.linen.RoPE(config), jaxkern.linen.LayerNorm()):
+        assert_same_bits(clone(layer).init_with_output(KEY, X), layer.init_with_output(KEY, X))
+
+
+@NORMS
+@pytest.mark.parametrize("backend_name", ["auto", "xla"])
+def test_linen_norms_export_with_symbolic_shapes(name, backend_name):
+    layer, x = getattr(jaxkern.linen, name)(), normal(0, (5, 128))
+    variables = layer.init(KEY, x)
+    with jk.use_backend(backend_name):
+        spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("b, 128"), F32)
+        exported = jax.export.export(jax.jit(layer.apply), platforms=["cpu", "cuda"])(variables, spec)
+    assert_close(exported.call(variables, x), layer.apply(variables, x))
+
+
+@pytest.mark.parametrize("scaling", [None, {"rope_type": "dynamic", "factor": 2, "max_position_embeddings": 2}])
+def test_rope_exports_with_a_symbolic_length(scaling):
+    layer = jaxkern.nnx.RoPE(config=jk.RopeConfig(scaling=scaling))
+    spec = jax.ShapeDtypeStruct(jax.export.symbolic_shape("2, 3, seq, 16"), F32)
+    assert_close(jax.export.export(jax.jit(lambda x: layer(x)), platforms=["cpu"])(spec).call(X), layer(X))

@@ -5,10 +5,14 @@ on the CPU they pass through the same derivative rules as on a GPU, and lowering
 that the kernels stay in the program. On a GPU they run the kernels.
 """
 
+import re
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax import export
+from jax.experimental import checkify
 
 import jaxkern as jk
 from tests import support
@@ -91,6 +95,121 @@ def test_second_derivatives(op, platform):
     got = jax.jit(second)(x)
     with jk.use_backend("xla"):
         assert_close(got, jax.jit(second)(x), summed=True)
+
+
+@every_op
+@on_both
+def test_second_derivatives_under_scan(op, platform):
+    x, *rest = op.inputs(shape=SMALL)
+
+    def loss(x):
+        return jnp.sin(jax.lax.scan(lambda x, _: (op.as_layer(x, *rest), None), x, length=2)[0]).sum()
+
+    def second(x):
+        return jax.jvp(jax.grad(loss), (x,), (jnp.cos(x),))[1], jax.grad(lambda x: jnp.sum(jax.grad(loss)(x) ** 2))(x)
+
+    got = jax.jit(second)(x)
+    with jk.use_backend("xla"):
+        assert_close(got, jax.jit(second)(x), summed=True)
+
+
+@every_op
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", ["static", "loop"])
+def test_sliced_operands_and_results(op, way):
+    """XLA folds a slice into a custom call if its size is a multiple of 256 bytes, wherever it starts."""
+    args = op.inputs(BF16, (4, 16, 2, 128))
+    inputs = args, support.cotangents_for(op.call, args)
+    run = support.with_gradients(op.call)
+
+    def shifted(buffers, flat, start):
+        def cut(x, like):
+            return (x[1:-1] if way == "static" else jax.lax.dynamic_slice(x, [start], [like.size])).reshape(like.shape)
+
+        results = run(*jax.tree.map(cut, flat, inputs))
+        return jax.tree.map(lambda out, y: jax.lax.dynamic_update_slice(out, y.ravel(), [start]), buffers, results)
+
+    def sliced(buffers, flat):
+        if way == "static":
+            return shifted(buffers, flat, 1)
+        return jax.lax.fori_loop(0, 2, lambda i, buffers: shifted(buffers, flat, i), buffers)
+
+    with jk.use_backend("mosaic"):
+        want = jax.jit(run)(*inputs)
+        buffers = jax.tree.map(lambda y: jnp.zeros(y.size + 2, y.dtype), want)
+        got = jax.jit(sliced, donate_argnums=0)(buffers, jax.tree.map(lambda x: np.pad(x.ravel(), 1), inputs))
+    assert_close(jax.tree.map(lambda out, y: out[1:-1].reshape(y.shape), got, want), want)
+
+
+@every_op
+def test_a_barrier_stands_before_every_kernel_operand(op):
+    """What `test_sliced_operands_and_results` rests on, as far as it shows without a GPU."""
+    args = op.inputs(shape=SMALL)
+    with jk.use_backend("mosaic"):
+        text = support.cuda_text(support.with_gradients(op.call), args, support.cotangents_for(op.call, args))
+    launches = 0
+    for function in text.split("func.func"):
+        guarded = set(re.findall(r"(%\w+)(?::\d+)? = stablehlo.optimization_barrier", function))
+        for operands in re.findall(r"@mosaic_gpu_v2\((.*?)\)", function):
+            assert set(re.findall(r"%\w+", operands)) <= guarded
+            launches += 1
+    assert launches
+
+
+@every_op
+@on_both
+def test_symbolic_export(op, platform):
+    def run(*args):
+        return support.with_gradients(op.call)(args, op.call(*args))
+
+    specs = op.abstract_inputs(F32, (*export.symbolic_shape("batch, seq"), *SMALL[2:]))
+    exported = export.export(jax.jit(run), platforms=["cpu", "cuda"])(*specs)
+    args = op.inputs(shape=SMALL)
+    with jk.use_backend("xla"):
+        assert_close(exported.call(*args), jax.jit(run)(*args), summed=True)
+    with jk.use_backend("mosaic"), pytest.raises(ValueError, match="is symbolic"):
+        export.export(jax.jit(run), platforms=["cuda"])(*specs)
+
+
+@every_op
+@on_both
+def test_export_for_two_platforms_keeps_the_kernel(op, platform):
+    args = op.inputs(shape=SMALL)
+    exported = export.export(jax.jit(op.call), platforms=["cpu", "cuda"])(*args)
+    assert ("@mosaic_gpu_v2" in exported.mlir_module()) == bool(op.default_kernels)
+    with jk.use_backend("xla"):
+        assert_close(exported.call(*args), op.call(*args), summed=True)
+
+
+@every_op
+@pytest.mark.parametrize("abstract", [False, True], ids=["Mesh", "AbstractMesh"])
+def test_export_for_cuda_on_an_auto_mesh(op, abstract):
+    mesh = support.make_mesh(*[jax.sharding.AxisType.Auto] * 2)
+    args = [
+        x.update(sharding=jax.NamedSharding(mesh.abstract_mesh if abstract else mesh, spec))
+        for x, spec in zip(op.abstract_inputs(F32, SMALL), op.specs("a"), strict=True)
+    ]
+    exported = export.export(jax.jit(op.call), platforms=["cuda"])(*args)
+    assert exported.nr_devices == 4 and "@mosaic_gpu_v2" not in exported.mlir_module()
+    with jk.use_backend("mosaic"), pytest.raises(ValueError, match="cannot be exported here: on an Auto mesh"):
+        export.export(jax.jit(op.call), platforms=["cuda"])(*args)
+
+
+@every_op
+@on_both
+def test_checking_modes(op, platform):
+    args = op.inputs(shape=(3, 1, 2, 32))  # A shape of its own, so that no trace comes from a cache.
+    inputs = args, support.cotangents_for(op.call, args)
+    run = support.with_gradients(op.call)
+    with jax.checking_leaks(), jax.enable_checks(), jax.debug_key_reuse():
+        want = jax.jit(run)(*inputs)
+    with jax.disable_jit():
+        assert_close(run(*inputs), want, summed=True)
+    with jax.debug_nans(), jax.debug_infs():
+        assert_close(run(*inputs), want, summed=True)
+    error, got = jax.jit(checkify.checkify(run, checkify.all_checks))(*inputs)
+    error.throw()
+    assert_close(got, want, summed=True)
 
 
 @every_op

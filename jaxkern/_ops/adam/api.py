@@ -1,14 +1,16 @@
 """The public optimizers."""
 
 import functools
+from collections.abc import Mapping
 from typing import Any
 
+import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._ops.adam import clipping
+from jaxkern._ops.adam import chains, clipping
 from jaxkern._ops.adam.host import HostAdam
-from jaxkern._ops.adam.transformation import Adam, OnePassUpdate, as_optax
+from jaxkern._ops.adam.transformation import Adam, OnePassUpdate, as_optax, is_scaled, step_with
 from jaxkern._runtime.backend import Backend
 
 
@@ -95,7 +97,7 @@ def adamw(
     they divide the gradients first.
 
     Args:
-        nu_dtype: Of the second moment; the parameter's by default. In 16 bits it stalls.
+        nu_dtype: Of the second moment; the parameter's by default, but float32 for float16.
         bias_correction: False drops the divisions by `1 - b**t`.
         max_grad_norm: Clips the gradients as `optax.clip_by_global_norm` does.
         skip_nonfinite: If the gradients' norm is NaN or infinite, changes nothing and counts the skip.
@@ -164,18 +166,23 @@ def chain(*args: optax.GradientTransformation) -> optax.GradientTransformationEx
         return whole
     limit = clipping.limit_of(args[-2]) if last.adam and len(args) > 1 else None
 
-    def one_pass(grads: Any, state: Any, params: Any, *, apply: bool, **extra_args: Any) -> tuple[Any, Any]:
+    links = [optax.with_extra_args_support(link).update for link in args[:-1]]
+
+    def one_pass(grads: Any, state: Any, params: Any, *, apply: bool, extra_args: Mapping[str, Any]) -> tuple[Any, Any]:
         if len(state) != len(args):
             raise ValueError(f"opt_state must have one part for each of the {len(args)} links; got {len(state)}")
-        links, finish = args[:-1], functools.partial(last.step, **extra_args)
-        if apply and last.adam and limit is not None:
-            links = (*args[:-2], optax.identity())
-            finish = functools.partial(last.adam.step, loss_scale=extra_args.get("loss_scale"), clip_first=limit)
-        earlier = ()
-        if links:
-            grads, earlier = optax.chain(*links).update(grads, state[:-1], params, **extra_args)
-        result, own = finish(grads, state[-1], params, apply=apply)
-        return result, (*earlier, own)
+        loss_scale, new_state = extra_args.get("loss_scale"), list(state)
+        if is_scaled(loss_scale):
+            this = chains.Chain(list(zip(links, state, strict=False)), [], grads, params, dict(extra_args))
+            chains.warn_of_earlier_links([this], jax.tree.leaves(params))
+        for i, link in enumerate(links if limit is None else links[:-1]):
+            grads, new_state[i] = link(grads, state[i], params, **extra_args)
+        if last.adam:
+            finish = functools.partial(last.adam.step, loss_scale=loss_scale, clip_first=limit)
+        else:
+            finish = functools.partial(last.step, extra_args=extra_args)
+        result, new_state[-1] = finish(grads, state[-1], params, apply=apply)
+        return result, tuple(new_state)
 
     return optax.GradientTransformationExtraArgs(whole.init, OnePassUpdate(one_pass))
 
@@ -186,15 +193,12 @@ def step(
     """Returns the new `(params, opt_state)`: in one pass where `tx` offers it, else by `update` and `apply_updates`.
 
     The one pass writes in place. Donate `params` and `opt_state` to the enclosing `jax.jit`, or XLA
-    has to copy them first. jit pairs donated arguments with results by their order, so the jitted
-    function must return them in the order in which it takes them.
+    has to copy them first. jit pairs donated arguments with results by their order, so the copies
+    go only if the jitted function returns them in the order in which it takes them.
 
     >>> import jax.numpy as jnp, optax, jaxkern.optim
     >>> tx, params = optax.sgd(0.5), jnp.ones(2)
     >>> jaxkern.optim.step(tx, jnp.ones(2), tx.init(params), params)[0].tolist()
     [0.5, 0.5]
     """
-    if isinstance(tx.update, OnePassUpdate):
-        return tx.update.step(grads, opt_state, params, apply=True, **extra_args)
-    updates, opt_state = tx.update(grads, opt_state, params, **extra_args)
-    return optax.apply_updates(params, updates), opt_state
+    return step_with(tx, grads, opt_state, params, extra_args)

@@ -9,7 +9,8 @@ import optax
 
 
 def factor(norm: jax.Array, limit: jax.Array) -> jax.Array:
-    return jnp.where(norm < limit, 1, limit / jnp.maximum(norm, limit))
+    clips = ~(norm < limit)  # A NaN norm clips, and so spreads, as in optax.
+    return jnp.where(clips, limit, 1) / jnp.where(clips, norm, 1)
 
 
 def limit_of(link: optax.GradientTransformation) -> Any:

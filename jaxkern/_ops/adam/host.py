@@ -1,16 +1,19 @@
 """Adam with its state in host memory, streamed through the GPU kernel a piece at a time."""
 
+import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._ops.adam import launches
+from jaxkern._ops.adam import donation, launches
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.state import Pieces, mismatch
 from jaxkern._ops.adam.transformation import Adam
+from jaxkern._runtime.backend import requested
 
 # Elements in a piece. Three pieces are on the GPU at once: arriving, stepping and leaving.
 # Saved state has this layout, so a change needs a migration.
@@ -37,9 +40,24 @@ class HostAdam(Adam):
                 "docs/optimizers.md shows how to convert adamw's state"
             )
 
+    def _norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
+        return self._launch(launches.norm, gradients, scale)
+
+    def _launch(self, launch: Callable[..., Any], *args: Any, after: Any = None) -> Any:
+        """`launch(backend, *args)`.
+
+        JAX cannot lower the interpreter's ordered callbacks in a program that returns host memory. So
+        the interpreter runs inside one plain callback, which waits for `after`: two must not run at once.
+        """
+        if requested(self.backend) != "interpret":
+            return launch(self.backend, *args)
+        run = jax.jit(functools.partial(launch, "interpret"))
+        return jax.pure_callback(lambda _, *args: run(*args), run.eval_shape(*args), after, *args)
+
     def _step_leaves(
         self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: jax.Array | None
     ) -> list[Leaf]:
+        c = c._replace(step_size=donation.pair_by_memory(c.step_size))
         # A job is one piece of one leaf. Neighbours of equal size keep both directions of the link equally busy.
         cuts = [_cuts(leaf.gradient.shape) for leaf in leaves]
         jobs = [(i, k) for i in range(len(leaves)) for k in range(len(cuts[i]))]
@@ -49,14 +67,21 @@ class HostAdam(Adam):
         jobs.sort(key=lambda job: state[job]["mu"].size)
         params = [leaf.param for leaf in leaves]
         updates: list[Any] = [None] * len(leaves)
+        new = None
 
         def step(i: int, k: int) -> None:
+            nonlocal new
             rows = cuts[i][k]
             # Tied to the state's arrival, or XLA would copy out every piece's rows at the start.
             state[i, k], param, gradient = lax.optimization_barrier((state[i, k], params[i], leaves[i].gradient))
             piece = Leaf(_rows(param, rows), _rows(gradient, rows), **{"master": None} | state[i, k])
             salt = None if salts is None else salts[i : i + 1] + 3 * k  # A piece uses three in a row.
-            (new,) = launches.step(options, self.backend, c, [piece], [decay[i]], salt)
+            own = Coefficients(*(_rows(x, rows) if x.ndim else x for x in c.broadcast_to(gradient.shape)))
+
+            def launch(backend: Any, c: Coefficients, piece: Leaf, salt: Any) -> Leaf:
+                return launches.step(options, backend, c, [piece], [decay[i]], salt)[0]
+
+            new = self._launch(launch, own, piece, salt, after=new)
             state[i, k] = {name: getattr(new, name) for name in state[i, k]}
             if options.apply:
                 params[i] = _with_rows(param, rows, new.param)

@@ -82,15 +82,15 @@ class Step(Kernel):
 
 @dataclasses.dataclass(frozen=True)
 class SumOfSquares(Kernel):
-    """Operands: gradients of one dtype, then a scale. Result: the squared norm of them all, scaled."""
+    """Operands: gradients of one dtype, then a scale. Result: `reference.sums_of_squares`."""
 
     chunk: int = 8192
 
     def signature(self, *operands: Any) -> str:
-        return "".join(f"*leaf{i}, " for i in range(len(operands) - 1)) + "One ->"
+        return "".join(f"*leaf{i}, " for i in range(len(operands) - 1)) + "One -> Two"
 
     def reference(self, *operands: Any) -> list[jax.Array]:
-        return [reference.sum_of_squares(operands[:-1], operands[-1][0])]
+        return [reference.sums_of_squares(operands[:-1], operands[-1][0])]
 
     def run(self, target: Target, *operands: Any) -> list[jax.Array]:
         *gradients, scale = operands
@@ -101,12 +101,13 @@ class SumOfSquares(Kernel):
         def body(gradients: list[Ref], scale: Ref, shares: Ref, table: Ref, partials: Ref) -> None:
             chunk = leaves.locate(target, sizes, self.chunk, table)
             g = chunk.load([gradients])[0].astype(jnp.float32) * scale[0]
-            partials[lax.axis_index("block")] = jnp.sum(g * g) * shares[chunk.leaf]
+            for i, each in enumerate((g, g * reference.shrink(jnp.float32))):
+                partials[i, lax.axis_index("block")] = jnp.sum(each * each) * shares[chunk.leaf]
 
         count, table = leaves.directory(sizes, self.chunk)
-        out_type = jax.ShapeDtypeStruct((count,), jnp.float32)
+        out_type = jax.ShapeDtypeStruct((2, count), jnp.float32)
         launch = mosaic.launch(body, target, name="sum_of_squares", blocks=count, out_type=out_type)
-        return [jnp.sum(launch([g.ravel() for g in gradients], scale, shares, table))]
+        return [jnp.sum(launch([g.ravel() for g in gradients], scale, shares, table), axis=1)]
 
 
 _step_array = jax.jit(reference.step_array, static_argnums=0)  # Traced once a shape, not once a leaf.

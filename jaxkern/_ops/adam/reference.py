@@ -10,9 +10,11 @@ from jax import lax
 
 from jaxkern._runtime import precision
 
+_FLOAT16 = jnp.finfo(jnp.float16)
+
 
 class Coefficients(NamedTuple):
-    """The scalars of one step, which all leaves share."""
+    """The numbers of one step, which all leaves share. They are scalars, unless a hyperparameter is an array."""
 
     gradient_scale: Any  # Unscales and clips.
     mu_rate: Any  # 1 - b1
@@ -25,6 +27,12 @@ class Coefficients(NamedTuple):
     weight_decay: Any
     step_size: Any  # Minus the learning rate.
     skip: Any  # Positive to leave everything as it is.
+    least_nu_ratio: Any  # No history of gradients leaves the old nu / mu**2 this low.
+    steady_nu_ratio: Any  # A constant gradient leaves this ratio.
+
+    def broadcast_to(self, shape: tuple[int, ...]) -> "Coefficients":
+        """With each array, but no scalar, in a leaf's shape."""
+        return Coefficients(*(jnp.broadcast_to(x, shape) if x.ndim else x for x in self))
 
 
 class Leaf(NamedTuple):
@@ -46,12 +54,14 @@ class Options:
         decay: Apply weight decay.
         may_skip: Heed `Coefficients.skip`.
         stochastic: Round bfloat16 results stochastically.
+        default_dtypes: The user chose neither moment's dtype.
     """
 
     apply: bool
     decay: bool
     may_skip: bool
     stochastic: bool
+    default_dtypes: bool
 
     def rounds(self, leaf: Leaf) -> bool:
         """Whether the step itself must round the parameter, because `optax.apply_updates` would do it otherwise."""
@@ -79,10 +89,17 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
     k = Coefficients(*map(widen, c))
     param, gradient, mu, nu, master = map(widen, leaf)
     gradient *= k.gradient_scale
+    if master is not None:  # A parameter that is not its master's rounding has been replaced since the last step.
+        master = jnp.where(_bits(leaf.master.astype(leaf.param.dtype)) == _bits(leaf.param), master, param)
+    if leaf.nu.dtype == jnp.float16 or leaf.mu.dtype == jnp.float16 or _is_float16(leaf.param):
+        nu = _restore_lost_nu(k, mu, nu, leaf.nu.dtype)
     # Written with 1 - beta alone: beta itself, rounded to float32, is not quite one minus that.
     mu = (mu - k.mu_rate * mu) + k.mu_rate * gradient
-    nu = (nu - k.nu_rate * nu) + k.nu_rate * (jnp.conj(gradient) * gradient)
-    update = (k.mu_weight * mu + k.gradient_weight * gradient) / (jnp.sqrt(k.nu_weight * nu + k.eps_root) + k.eps)
+    finite_nu = jnp.minimum(nu, float(jnp.finfo(work).max))  # So that an infinite nu stays so, and is not NaN.
+    nu = (nu - k.nu_rate * finite_nu) + k.nu_rate * (jnp.conj(gradient) * gradient)
+    update = (k.mu_weight * mu + k.gradient_weight * gradient) / (sqrt(k.nu_weight * nu + k.eps_root) + k.eps)
+    if leaf.mu.dtype == jnp.float16:
+        mu = jnp.where(gradient == 0, _truncate_subnormal(mu), mu)
     weight = param if master is None else master
     if options.decay:
         update += k.weight_decay * weight
@@ -100,7 +117,40 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
         return new
     if options.rounds(leaf):  # The update that takes the old parameter exactly to the new one.
         return new._replace(param=None, gradient=widen(new.param) - param)
+    if options.default_dtypes and leaf.mu.dtype == jnp.float16:  # Then nu is float32 only for its range.
+        dtypes = [x.dtype for x in leaf._replace(nu=None) if x is not None]
     return new._replace(gradient=unless_skipped(update, 0).astype(precision.promote(*dtypes)))
+
+
+def _restore_lost_nu(k: Coefficients, mu: jax.Array, nu: jax.Array, stored: Any) -> jax.Array:
+    """Estimates nu from mu where float16 has lost it. Dividing by what was left would throw the parameter far off."""
+    if stored == jnp.float16:
+        lost = (nu < float(_FLOAT16.tiny)) | (nu > float(_FLOAT16.max))
+        nu = jnp.minimum(nu, float(_FLOAT16.max))
+    else:  # It may have been loaded from a checkpoint in float16.
+        lost = nu <= k.least_nu_ratio * (mu * mu)
+    return jnp.where(lost, jnp.maximum(nu, k.steady_nu_ratio * (mu * mu)), nu)
+
+
+def _truncate_subnormal(mu: jax.Array) -> jax.Array:
+    """Rounds float16's subnormals towards zero. Rounded to nearest, a decaying mu would stop short of it for good."""
+    spacing = float(_FLOAT16.smallest_subnormal)
+    truncated = (mu * (1 / spacing)).astype(jnp.int32).astype(mu.dtype) * spacing
+    return jnp.where(jnp.abs(mu) < float(_FLOAT16.tiny), truncated, mu)
+
+
+def _is_float16(x: Any) -> bool:
+    return x is not None and x.dtype == jnp.float16
+
+
+def _bits(x: jax.Array) -> jax.Array:
+    """For comparing narrow floats. XLA may compare the floats themselves in float32, without rounding them first."""
+    return lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+
+
+def sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of 0 at 0. A gradient of zeros then has no NaN in its step's derivative."""
+    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
 
 
 def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
@@ -109,20 +159,27 @@ def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf
     def counter() -> jax.Array:
         index = jnp.zeros_like(leaf.gradient, jnp.uint32)
         for axis, size in enumerate(index.shape):
-            index = index * jnp.uint32(size % 2**32) + lax.broadcasted_iota(jnp.uint32, index.shape, axis)
+            index = index * jnp.asarray(size % 2**32 if isinstance(size, int) else size, jnp.uint32)
+            index += lax.broadcasted_iota(jnp.uint32, index.shape, axis)
         return index
 
     return step(options, c, leaf, counter, salt)
 
 
-def sum_of_squares(gradients: Any, scale: jax.Array) -> jax.Array:
-    """The squared norm of `scale` times all of `gradients`."""
+def shrink(dtype: Any) -> float:
+    """A power of two that makes the largest numbers of `dtype` small enough to square and add up."""
+    return 2.0 ** -(jnp.finfo(dtype).maxexp * 5 // 8)
+
+
+def sums_of_squares(gradients: Any, scale: jax.Array) -> jax.Array:
+    """The squared norm of `scale` times all of `gradients`; and, in case that overflows, of `shrink` times those."""
     work = precision.working(scale.dtype, *(g.real.dtype for g in gradients))
-    total = jnp.zeros((), work)
+    totals = jnp.zeros(2, work)
     for g in gradients:
         for part in (g.real, g.imag) if jnp.iscomplexobj(g) else (g,):
-            total += jnp.sum(jnp.square(part.astype(work) * scale.astype(work)))
-    return total
+            scaled = part.astype(work) * scale.astype(work)
+            totals += jnp.stack([jnp.sum(jnp.square(each)) for each in (scaled, scaled * shrink(work))])
+    return totals
 
 
 def noise(counter: jax.Array, salt: jax.Array) -> jax.Array:

@@ -2,8 +2,10 @@
 
 import contextlib
 import dataclasses
+import enum
 import math
 import numbers
+import warnings
 from typing import Any
 
 import jax
@@ -14,7 +16,15 @@ from jaxkern._runtime import backend as backends
 from jaxkern._runtime import checks
 from jaxkern._runtime.backend import Backend
 
-NO_LINK: Any = object()  # For a learning rate or weight decay that is not part of the transformation.
+
+class _Absent(enum.Enum):  # An enum, because its members stay themselves when they are copied or pickled.
+    LINK = enum.auto()
+
+
+NO_LINK: Any = _Absent.LINK  # For a learning rate or weight decay that is not part of the transformation.
+_HYPERPARAM_DTYPE = (
+    "optax.inject_hyperparams casts to the parameters' dtype unless it is given hyperparam_dtype=jnp.float32"
+)
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
@@ -46,11 +56,11 @@ class Settings:
         for name, value in self.links.items():
             if isinstance(value, numbers.Real):
                 checks.number(name, value)
-        for name, beta in self._constants("b1", "b2").items():
-            if not 0 <= checks.number(name, beta) < 1:
-                raise ValueError(f"{name} must be in [0, 1); got {beta}")
+        for name in ("b1", "b2"):
+            _check_beta(name, getattr(self, name))
         for name, value in self._constants("eps", "eps_root").items():
-            checks.number(name, value, at_least=0)
+            for extreme in _extremes(value):
+                checks.number(name, extreme, at_least=0)
         for name, limit in self._constants("max_grad_norm").items():
             if limit is not None and not np.array_equal(limit, math.inf):  # Infinity gives the norm without clipping.
                 checks.number(name, limit, above=0)
@@ -73,8 +83,36 @@ class Settings:
     def needs_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
+    def moment_dtypes(self, param: Any) -> tuple[Any, Any]:
+        """The dtypes of a parameter's mu and nu. None stands for the parameter's own."""
+        if jnp.result_type(param) != jnp.float16:
+            return self.mu_dtype, self.nu_dtype
+        # float16 cannot hold the square of an ordinary gradient. Beside master weights gradients usually
+        # come with a loss scale, and once unscaled they are too small for it even before they are squared.
+        mu_dtype = jnp.float32 if self.mu_dtype is None and self.master_weights else self.mu_dtype
+        return mu_dtype, jnp.float32 if self.nu_dtype is None else self.nu_dtype
+
     def _constants(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if not isinstance(value := getattr(self, name), jax.core.Tracer)}
+
+
+def _extremes(value: Any) -> list[Any]:
+    """The smallest and the largest number in an array; anything else as it is."""
+    return [value.min(), value.max()] if isinstance(value, jax.Array | np.ndarray) and value.size else [value]
+
+
+def _check_beta(name: str, beta: Any) -> None:
+    dtype = getattr(beta, "dtype", None)
+    if isinstance(beta, jax.core.Tracer):
+        if name == "b2" and dtype == jnp.bfloat16:
+            message = f"b2 is bfloat16, in which 0.999 is 1 and gives NaN: {_HYPERPARAM_DTYPE}"
+            warnings.warn(message, stacklevel=5)
+        return
+    for extreme in _extremes(beta):
+        if not 0 <= checks.number(name, extreme) < 1:
+            rounded = extreme == 1 and dtype in (jnp.bfloat16, jnp.float16)
+            hint = f" in {dtype}: {_HYPERPARAM_DTYPE}" if rounded else ""
+            raise ValueError(f"{name} must be in [0, 1); got {extreme}{hint}")
 
 
 def _check_moment_dtype(name: str, dtype: Any) -> None:

@@ -1,16 +1,16 @@
 """Adam as an optax transformation: its scalars, and the step over a tree."""
 
 import dataclasses
-import functools
 import numbers
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkern._ops.adam import clipping, launches, reference, trees
+from jaxkern._ops.adam import chains, clipping, coefficients, launches, trees
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
 from jaxkern._ops.adam.state import ExtraState, Pieces, mismatch, pack, unpack
@@ -21,9 +21,10 @@ class Adam(Settings):
     def init(self, params: Any) -> Any:
         moments = optax.ScaleByAdamState(
             count=jnp.zeros([], jnp.int32),
-            mu=self._hold(functools.partial(optax.tree.zeros_like, dtype=self.mu_dtype), params),
-            nu=self._hold(functools.partial(optax.tree.zeros_like, dtype=self.nu_dtype), params),
+            mu=self._hold(lambda param: optax.tree.zeros_like(param, self.moment_dtypes(param)[0]), params),
+            nu=self._hold(lambda param: optax.tree.zeros_like(param, self.moment_dtypes(param)[1]), params),
         )
+        self._warn_if_nu_stalls({x.dtype for x in jax.tree.leaves(moments.nu)})
         extra = ExtraState(
             grad_norm=jnp.zeros([], jnp.float32) if self.needs_norm else None,
             skipped_steps=jnp.zeros([], jnp.int32) if self.skip_nonfinite else None,
@@ -45,7 +46,7 @@ class Adam(Settings):
                 "got params=None. Call tx.update(grads, opt_state, params)."
             )
         moments, link_states, extra = unpack(self, state)
-        old, structure = trees.flatten(
+        old, structure, paths = trees.flatten(
             Leaf(params if needs_params else None, grads, moments.mu, moments.nu, extra.master), self._check_state
         )
         live = [i for i, leaf in enumerate(old) if trees.is_live(leaf)]
@@ -54,11 +55,31 @@ class Adam(Settings):
         )
         flags = trees.mask_flags(self.mask, grads) if decays else [False] * len(old)
 
+        options = Options(
+            apply=apply,
+            decay=False,
+            may_skip=self.skip_nonfinite,
+            stochastic=self.stochastic_rounding,
+            default_dtypes=self.mu_dtype is None and self.nu_dtype is None,
+        )
+        if not apply and any(options.rounds(old[i]) for i in live):
+            given = structure.flatten_up_to(params)
+            chains.refuse_later_links([given[i] for i in live if options.rounds(old[i])])
+        if is_scaled(loss_scale):
+            chains.warn_of_earlier_links(list(chains.enclosing()), jax.tree.leaves(params))
+            if any(old[i].mu.dtype == jnp.float16 for i in live):
+                warnings.warn(
+                    "mu is float16, where gradients that need a loss_scale underflow once they are unscaled. "
+                    "Use mu_dtype=jnp.float32 or master_weights=True, and cast saved moments to float32.",
+                    stacklevel=2,
+                )
+
         scale, norm = self._gradient_scale([old[i].gradient for i in live], loss_scale, clip_first)
         skip = ~jnp.isfinite(norm) if self.skip_nonfinite else False
-        c = self._coefficients(moments.count, link_states, scale, skip)
-        options = Options(apply, decay=False, may_skip=self.skip_nonfinite, stochastic=self.stochastic_rounding)
-        salts = self._salts(moments.count, live) if self.stochastic_rounding else None
+        c = coefficients.at_step(self, moments.count, link_states, scale, skip)
+        for i in live if any(x.ndim for x in c) else ():
+            coefficients.check_broadcasts(c, paths[i], old[i].gradient.shape)
+        salts = coefficients.salts(self.seed, moments.count, live) if self.stochastic_rounding else None
         stepped = self._step_leaves(options, c, [old[i] for i in live], [flags[i] for i in live], salts)
 
         new = [leaf._replace(gradient=None) for leaf in old]
@@ -83,6 +104,15 @@ class Adam(Settings):
         """A part of the state: `make` of every parameter."""
         return jax.tree.map(make, params)
 
+    def _warn_if_nu_stalls(self, dtypes: set[Any]) -> None:
+        for dtype in dtypes:
+            if dtype == jnp.float16 or (dtype == jnp.bfloat16 and not self.stochastic_rounding):
+                warnings.warn(
+                    f"Adam's second moment stalls in {dtype}, and small steps of 16-bit parameters round away. Use "
+                    "master_weights=True with nu_dtype=jnp.float32, or, for bfloat16, stochastic_rounding=True.",
+                    stacklevel=3,
+                )
+
     def _check_state(self, path: str, leaf: Leaf) -> None:
         if self.master_weights and leaf.master is None and _is_narrow(leaf.param):
             raise mismatch(f"it has no master weights for {path}, which is {leaf.param.dtype}")
@@ -97,6 +127,9 @@ class Adam(Settings):
     ) -> list[Leaf]:
         return launches.step(options, self.backend, c, leaves, decay, salts)
 
+    def _norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
+        return launches.norm(self.backend, gradients, scale)
+
     def _links(self) -> list[optax.GradientTransformation]:
         """optax's own transformation for each of `links`. Their states hold only schedules' counts."""
         return [
@@ -110,70 +143,48 @@ class Adam(Settings):
         """What to multiply the gradients by, and their norm once unscaled, if it is needed."""
         if isinstance(loss_scale, numbers.Real):
             checks.number("loss_scale", loss_scale, above=0)
-        scale = 1 / _scalar("loss_scale", 1 if loss_scale is None else loss_scale)
+        scale = 1 / coefficients.scalar("loss_scale", 1 if loss_scale is None else loss_scale)
         if clip_first is not None:
-            scaled_norm = launches.norm(self.backend, gradients, jnp.ones_like(scale))
-            scale *= clipping.factor(scaled_norm, _scalar("max_norm", clip_first))
-        norm: Any = launches.norm(self.backend, gradients, scale) if self.needs_norm else None
+            scaled_norm = self._norm(gradients, jnp.ones_like(scale))
+            scale *= clipping.factor(scaled_norm, coefficients.scalar("max_norm", clip_first))
+        norm: Any = self._norm(gradients, scale) if self.needs_norm else None
         if self.max_grad_norm is not None:
-            scale *= clipping.factor(norm, _scalar("max_grad_norm", self.max_grad_norm))
+            scale *= clipping.factor(norm, coefficients.scalar("max_grad_norm", self.max_grad_norm))
         return scale, norm
-
-    def _coefficients(self, count: jax.Array, link_states: list[Any], scale: jax.Array, skip: Any) -> Coefficients:
-        def scheduled(name: str, default: float, link: int) -> jax.Array:
-            value = getattr(self, name)
-            if callable(value):
-                value = value(*jax.tree.leaves(link_states[link]))
-            return _scalar(name, default if value is NO_LINK or value is None else value)
-
-        def rate(name: str) -> jax.Array:  # A Python float is subtracted before it is rounded to float32.
-            beta = getattr(self, name)
-            return _scalar(name, 1 - beta) if isinstance(beta, float) else 1 - _scalar(name, beta)
-
-        def correction(rate: jax.Array, ahead: int = 0) -> Any:  # 1 / (1 - beta**step), without cancellation.
-            step = count.astype(rate.dtype) + (1 + ahead)
-            return -1 / jnp.expm1(step * jnp.log1p(-rate)) if self.bias_correction else 1.0
-
-        mu_rate, nu_rate = rate("b1"), rate("b2")
-        c = Coefficients(
-            gradient_scale=scale,
-            mu_rate=mu_rate,
-            nu_rate=nu_rate,
-            mu_weight=(1 - mu_rate) * correction(mu_rate, 1) if self.nesterov else correction(mu_rate),
-            gradient_weight=mu_rate * correction(mu_rate) if self.nesterov else 0.0,
-            nu_weight=correction(nu_rate),
-            eps=self.eps,
-            eps_root=self.eps_root,
-            weight_decay=scheduled("weight_decay", 0.0, 0),
-            step_size=-scheduled("learning_rate", -1.0, -1),
-            skip=skip,
-        )
-        return Coefficients(*map(_scalar, c._fields, c))
-
-    def _salts(self, count: jax.Array, live: list[int]) -> jax.Array:
-        """A different uint32 for every seed, step and leaf. The count is the only state that they need."""
-        seed = self.seed % 2**32 if isinstance(self.seed, int) else 0 if self.seed is None else self.seed
-        of_step = reference.noise(count.astype(jnp.uint32), jnp.uint32(seed))
-        return reference.noise(jnp.array(live, jnp.uint32), of_step)
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
 class OnePassUpdate:
-    """An optax update function that can also update the parameters itself, in the same pass."""
+    """An optax update function that can also update the parameters itself, in the same pass.
+
+    `step` takes the extra arguments as one mapping, so that no name among them can clash with its own.
+    """
 
     step: Callable[..., tuple[Any, Any]]
     adam: Adam | None = None  # If `step` is this Adam's alone, with no links before it.
 
-    def __call__(self, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        return self.step(updates, state, params, apply=False, **extra_args)
+    def __call__(self, /, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
+        return self.step(updates, state, params, apply=False, extra_args=extra_args)
 
 
 def as_optax(adam: Adam) -> optax.GradientTransformationExtraArgs:
-    def step(grads: Any, state: Any, params: Any, *, apply: bool, **extra_args: Any) -> tuple[Any, Any]:
+    def step(grads: Any, state: Any, params: Any, *, apply: bool, extra_args: Mapping[str, Any]) -> tuple[Any, Any]:
         # As everywhere in optax, the other extra arguments are meant for other links of a chain.
         return adam.step(grads, state, params, apply=apply, loss_scale=extra_args.get("loss_scale"))
 
     return optax.GradientTransformationExtraArgs(adam.init, OnePassUpdate(step, adam))
+
+
+def step_with(tx: Any, grads: Any, state: Any, params: Any, extra_args: Mapping[str, Any]) -> tuple[Any, Any]:
+    """`optim.step`, for extra arguments of any name."""
+    if isinstance(tx.update, OnePassUpdate):
+        return tx.update.step(grads, state, params, apply=True, extra_args=extra_args)
+    updates, state = tx.update(grads, state, params, **extra_args)
+    return optax.apply_updates(params, updates), state
+
+
+def is_scaled(loss_scale: Any) -> bool:
+    return loss_scale is not None and not (isinstance(loss_scale, numbers.Real) and loss_scale == 1)
 
 
 def _master(param: jax.Array) -> jax.Array | None:
@@ -182,10 +193,3 @@ def _master(param: jax.Array) -> jax.Array | None:
 
 def _is_narrow(param: jax.Array) -> bool:
     return jnp.issubdtype(jnp.result_type(param), jnp.floating) and jnp.result_type(param).itemsize < 4
-
-
-def _scalar(name: str, value: Any) -> jax.Array:
-    x = checks.array(name, value)
-    if x.size != 1 or jnp.iscomplexobj(x):
-        raise ValueError(f"{name} must be a real scalar; got {x.dtype} of shape {x.shape}")
-    return x.reshape(()).astype(float)

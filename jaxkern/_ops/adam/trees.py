@@ -12,8 +12,8 @@ from jaxkern._ops.adam.state import Pieces
 _NAMES = Leaf("params", "the gradients", "the state's mu", "the state's nu", "the state's master weights")
 
 
-def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf], Any]:
-    """The `Leaf` of every parameter, and the structure that the trees share.
+def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf], Any, list[str]]:
+    """The `Leaf` of every parameter, the structure that the trees share, and each leaf's path.
 
     A tree that is None is absent; a None inside a tree is a hole, and keeps its place. Each leaf
     with a gradient is also handed to `check`, after its path.
@@ -35,7 +35,7 @@ def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf]
         if is_live(leaf):
             _check(path, leaf, has_params=trees.param is not None)
             check(path, leaf)
-    return leaves, structure
+    return leaves, structure, paths
 
 
 def is_live(leaf: Leaf) -> bool:

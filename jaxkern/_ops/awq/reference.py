@@ -25,7 +25,7 @@ def checked(qweight: Any, scales: Any, qzeros: Any) -> tuple[jax.Array, jax.Arra
     if qweight.ndim != 2:
         raise ValueError(f"qweight must have shape (K, N / 8); got shape {qweight.shape}")
     rows, words = qweight.shape
-    groups = len(scales) if scales.ndim == 2 else 0
+    groups = scales.shape[0] if scales.ndim == 2 else 0
     if scales.shape != (groups, 8 * words) or (rows % groups if groups else rows):
         raise ValueError(
             f"scales must have shape (K / G, {8 * words}), where G divides K = {rows}, "
@@ -33,7 +33,7 @@ def checked(qweight: Any, scales: Any, qzeros: Any) -> tuple[jax.Array, jax.Arra
         )
     if qzeros.shape != (groups, words):
         raise ValueError(f"qzeros must have shape {(groups, words)} to match scales; got shape {qzeros.shape}")
-    return qweight.reshape(groups, rows // max(groups, 1), words), scales.reshape(groups, words, 8), qzeros
+    return qweight.reshape(groups, rows // jax.core.max_dim(groups, 1), words), scales.reshape(groups, words, 8), qzeros
 
 
 def nibble(word: jax.Array, column: jax.Array) -> jax.Array:

@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 from jax.typing import ArrayLike, DTypeLike
 
@@ -136,7 +135,8 @@ def _norm_backward(options: Options, mode: Backend, dtypes: Any, saved: Any, cot
     x, scale = saved
     dy, dsum = (None if isinstance(c, SymbolicZero) else c for c in [*cotangents, None][:2])
     if dy is None:
-        dy = jnp.zeros_like(x, options.dtype)
+        # Only the sum is used. A cotangent of zeros for y could meet a NaN in y, and spread it.
+        return *(dsum.astype(dtype) for dtype in dtypes[:2]), None, None
     # x and the residual get the same cotangent, written once for each dtype.
     distinct = tuple(dict.fromkeys(present(dtypes[:2])))
     results = iter(Backward(options, distinct, has_bias=dtypes[3] is not None)(mode, x, dy, dsum, scale))

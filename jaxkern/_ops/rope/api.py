@@ -88,7 +88,7 @@ def rms_norm_rope(
 def _apply(name: str, backend: Backend | None, options: Options, x: jax.Array, scale: Any, angles: Angles) -> jax.Array:
     operands = (x, scale, *angles)
     obstacle = mosaic.dtype_obstacle(*(a.dtype for a in present((x, scale, angles.cos, angles.sin))))
-    if angles.cos is not None and angles.cos.size >= 2**31:
+    if angles.cos is not None and isinstance(angles.cos.size, int) and angles.cos.size >= 2**31:
         obstacle = "the kernel counts a table's entries in 32 bits"
     mode, (x, scale, *parts) = Rotate(options).prepare(
         name, backend, operands, obstacle or plan.obstacle(x.shape, plans.MAX_WIDTH)

@@ -27,6 +27,8 @@ def with_config(
     if not isinstance(config, RopeConfig):
         raise TypeError(f"config must be a RopeConfig; got {type(config).__name__}")
     rotary_dim = config.rotary_dim or x.shape[-1]
+    if not isinstance(rotary_dim, int):
+        raise ValueError(f"the frequencies depend on x's head width, so it cannot be symbolic; got shape {x.shape}")
     if rotary_dim > x.shape[-1]:
         raise ValueError(f"rotary_dim must be at most x's head width, {x.shape[-1]}; got {rotary_dim}")
     norm_options = scale = None
@@ -38,10 +40,11 @@ def with_config(
 
     whole, rest = angle_parts.split_positions(_positions(positions, x, saturate=False))
     dtype = precision.working(x.dtype)
-    if positions is not None and config.scaling is not None and config.scaling.uses_length:
+    length = x.shape[-3] if positions is None and isinstance(x.shape[-3], int) else None
+    if length is None and config.scaling is not None and config.scaling.uses_length:
         units, radians = _frequencies_at(config, rotary_dim, dtype, jnp.max(whole, initial=0))
     else:
-        units, radians = angle_parts.split_frequencies(frequencies(config, rotary_dim, float(x.shape[-3])), dtype)
+        units, radians = angle_parts.split_frequencies(frequencies(config, rotary_dim, float(length or 0)), dtype)
     gain = 1.0 if config.scaling is None else config.scaling.gain
     angles = Angles(whole, rest, jnp.asarray(units), jnp.asarray(radians))
     reuse = checks.flag("reuse_input", reuse_input)
@@ -78,7 +81,8 @@ def _positions(positions: Any, x: jax.Array, *, saturate: bool) -> jax.Array:
     """Positions of shape `(seq,)`, or of `x.shape[:-2]`."""
     tokens = x.shape[:-2]
     if positions is None:  # Layers share a constant, but a long one would bloat the program.
-        return jnp.asarray((np if tokens[-1] <= _MAX_CONSTANT else jnp).arange(tokens[-1], dtype=np.int32))
+        short = isinstance(tokens[-1], int) and tokens[-1] <= _MAX_CONSTANT
+        return jnp.asarray((np if short else jnp).arange(tokens[-1], dtype=np.int32))
     positions = checks.indices("positions", positions, saturate=saturate)
     if not jnp.issubdtype(positions.dtype, jnp.integer) and not jnp.issubdtype(positions.dtype, jnp.floating):
         raise TypeError(f"positions must be integers or floats; got {positions.dtype}")

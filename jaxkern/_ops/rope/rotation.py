@@ -49,12 +49,14 @@ def cos_sin(angles: Angles) -> tuple[jax.Array, jax.Array]:
     """Each token's cosines and sines: `angles.whole.shape + (pairs,)`."""
     whole = angles.whole[..., None]
     if angles.cos is not None:
-        inside = (whole >= 0) & (whole < len(angles.cos))
+        inside = (whole >= 0) & (whole < angles.cos.shape[0])
         tokens = jax.typeof(angles.whole).sharding
         sharding = tokens.update(spec=jax.P(*tokens.spec, None)) if tokens.mesh.explicit_axes else None
+        # Widened before the lookup, so that a table's gradient is summed in float32.
+        tables = (jnp.asarray(table, precision.working(table.dtype)) for table in (angles.cos, angles.sin))
         cos, sin = (
-            jnp.where(inside, jnp.asarray(table).at[angles.whole].get(mode="clip", out_sharding=sharding), jnp.nan)
-            for table in (angles.cos, angles.sin)
+            jnp.where(inside, table.at[angles.whole].get(mode="clip", out_sharding=sharding), jnp.nan)
+            for table in tables
         )
         return cos, sin
     units, fraction, frequency = (lax.broadcast_to_rank(x, whole.ndim) for x in (angles.units, *angles.radians))

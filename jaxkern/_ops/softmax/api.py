@@ -64,7 +64,7 @@ def cross_entropy(
     obstacle = mosaic.dtype_obstacle(operands[0].dtype) or plan.obstacle(operands[0].shape, plan.MAX_SPLIT)
     mode, (x, checked_labels, classes) = Statistics(loss).prepare("cross_entropy", backend, operands, obstacle)
     statistics = loss.statistics if mode == "xla" else functools.partial(_statistics, loss, mode)
-    return loss.from_statistics(checked_labels, len(classes), statistics(x, checked_labels, classes))
+    return loss.from_statistics(checked_labels, classes.size, statistics(x, checked_labels, classes))
 
 
 def _apply(log: bool, x: Any, backend: Backend | None) -> jax.Array:

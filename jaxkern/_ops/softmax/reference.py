@@ -85,10 +85,14 @@ def checked(
         raise ValueError(f"label_smoothing must be at most 1; got {label_smoothing}")
 
     limits = jnp.iinfo(labels.dtype)  # Compared in their own dtype, so that nothing wraps around.
-    result = jnp.where((labels >= 0) & (labels <= min(width - 1, limits.max)), labels.astype(jnp.int32), INVALID)
+    result = jnp.where((labels >= 0) & (labels <= _last_class(width, limits.max)), labels.astype(jnp.int32), INVALID)
     if ignore_index is not None and limits.min <= int(ignore_index) <= limits.max:
         result = jnp.where(labels == labels.dtype.type(ignore_index), IGNORED, result)
     return loss, (logits, result, jnp.arange(width, dtype=jnp.int32))
+
+
+def _last_class(width: Any, most: int) -> Any:
+    return min(width - 1, most) if isinstance(width, int) else jnp.asarray(jax.core.min_dim(width - 1, most))
 
 
 def cross_entropy(
@@ -102,4 +106,4 @@ def cross_entropy(
 ) -> jax.Array:
     """`jaxkern.cross_entropy` in plain jnp. Here XLA places the gradient, so `reuse_logits` changes nothing."""
     loss, (logits, labels, classes) = checked(logits, labels, ignore_index, label_smoothing, z_loss, reuse_logits)
-    return loss.from_statistics(labels, len(classes), loss.statistics(logits, labels, classes))
+    return loss.from_statistics(labels, classes.size, loss.statistics(logits, labels, classes))

@@ -75,3 +75,38 @@ def test_sharded_parameters_keep_sharded_state():
     params, state = stepper(tx)(params, tx.init(params), params + 0)
     np.testing.assert_allclose(params, 0.999, rtol=1e-6)
     assert [x.addressable_data(0).shape for x in jax.tree.leaves(state[0].mu)] == [(32, 8)] * 2
+
+
+@on_both
+@pytest.mark.parametrize("step", [lambda tx, *args: tx.update(*args), optim.step], ids=["update", "step"])
+def test_the_state_can_be_donated_alone(platform, step):
+    tx, params = optim.cpu_adamw(0.5, weight_decay=0.0), jnp.zeros(8)
+    new, state = jax.jit(lambda p, s, g: step(tx, g, s, p), donate_argnums=1)(params, tx.init(params), params + 1)
+    assert_close((new, state[0].mu), (np.full(8, -0.5), np.full(8, 0.1)))
+    assert (new.sharding.memory_kind, state[0].mu.sharding.memory_kind) == ("device", "pinned_host")
+
+
+def test_jitted_in_the_interpreter():
+    got, want = (train(optim.cpu_adamw(0.1, **OPTIONS, backend=name), [0]) for name in ("interpret", "xla"))
+    assert_close(got[0], want[0])
+
+
+def test_an_array_as_learning_rate_is_cut_with_the_pieces():
+    rate, params = np.linspace(0, 1, 2048, dtype=np.float32), jnp.zeros(2048)
+    tx = optim.cpu_adamw(rate)
+    assert_close(optim.step(tx, params + 1, tx.init(params), params)[0], -rate)
+
+
+@on_both
+@pytest.mark.parametrize("wrapper", [optax.MultiSteps, optax.apply_if_finite])
+def test_inside_wrappers_that_select_between_states(platform, wrapper):
+    def run(make):
+        tx, params = wrapper(make(0.1), 2), jnp.asarray(normal(0, 3000))
+        state, step = tx.init(params), stepper(tx)
+        for i in range(4):
+            params, state = step(params, state, normal(1 + i, 3000))
+        return params, optax.tree.get(state, "mu")
+
+    params, mu = run(optim.cpu_adamw)
+    assert_close(params, run(optim.adamw)[0])
+    assert {x.sharding.memory_kind for x in mu.parts} == {"pinned_host"}

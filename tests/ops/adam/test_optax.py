@@ -1,7 +1,9 @@
 """Our Adam beside optax's, which runs in float64 to serve as the oracle."""
 
+import copy
 import functools
 
+import cloudpickle
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -213,6 +215,70 @@ def test_a_tree_of_mixed_shardings(kind, name):
         assert jax.tree.all(jax.tree.map(lambda x, s: x.sharding.is_equivalent_to(s, x.ndim), each, shardings))
 
 
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["step", "update"])
+@pytest.mark.parametrize("name", ["auto", "interpret", "xla"])
+def test_moments_split_finer_than_their_parameters_stay_so(name, wrap):
+    mesh = support.make_mesh(AxisType.Explicit, AxisType.Explicit)
+    tx = wrap(optim.adamw(0.1, max_grad_norm=1.0, backend=name))
+    params, grads = (jax.device_put(normal(i, (8, 4)), NamedSharding(mesh, jax.P())) for i in (0, 1))
+    state = jax.tree.map(lambda x: jax.device_put(x, NamedSharding(mesh, jax.P(*"a"[: x.ndim]))), tx.init(params))
+
+    @jax.jit
+    def two_steps(grads, params, state):  # scan refuses a carry whose sharding changes.
+        return jax.lax.scan(lambda old, _: (optim.step(tx, grads, old[1], old[0]), None), (params, state), length=2)[0]
+
+    with jax.set_mesh(mesh):
+        got = two_steps(grads, params, state)
+    assert optax.tree.get(got[1], "mu").sharding.spec[0] == "a" and got[0].sharding.is_fully_replicated
+    assert_close(floats(got), floats(two_steps(*jax.device_get((grads, params, state)))))
+
+
+@pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: cloudpickle.loads(cloudpickle.dumps(x))])
+@pytest.mark.parametrize("name", ["scale_by_adam", "nesterov", "schedules", "clipped"])
+def test_a_copy_steps_alike(clone, name):
+    tx = SETTINGS[name](optim)
+    assert_same_bits(train(clone(tx), tree(0), steps=[0]), train(tx, tree(0), steps=[0]))
+
+
+@pytest.mark.parametrize("name", ["learning_rate", "weight_decay", "b1", "eps"])
+def test_a_hyperparameter_may_be_an_array(name):
+    options, params = {"learning_rate": 0.1, name: np.float32([0.25, 0.5, 0.75])}, [normal(0, (2, 3)), normal(1, 3)]
+    ours, stock = optim.adamw(**options), optax.adamw(**options)
+    want = two_passes(stock, params, stock.init(params), params)
+    for step in (optim.step, two_passes):
+        assert_close(floats(step(ours, params, ours.init(params), params)), floats(want), tolerance=2e-5)
+
+
+@pytest.mark.parametrize("name", ["apply", "grads", "extra_args", "self"])
+def test_an_extra_argument_may_have_any_name(name):
+    seen = []
+    link = optax.GradientTransformationExtraArgs(lambda _: (), lambda u, s, p, /, **kw: (seen.append(kw) or u, s))
+    tx, params = optim.chain(link, optim.adam(0.5)), jnp.ones(2)
+    np.testing.assert_allclose(tx.update(params, tx.init(params), params, **{name: 1})[0], -0.5, rtol=1e-6)
+    assert seen == [{name: 1}]
+
+
+def test_integers_beyond_32_bits():
+    tx, params = optim.adam(0.5, max_grad_norm=2**40), jnp.ones(2)
+    _, state = optim.step(tx, jnp.array([3.0, 4]) * 2.0**32, tx.init(params), params, loss_scale=2**32)
+    assert state[-1].grad_norm == 5
+
+
+def test_a_step_with_every_option_exports_and_passes_jaxs_checks():
+    options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "stochastic_rounding": True, "b1": 0.0}
+    tx, params = optim.adamw(SCHEDULE, **options), [jnp.ones((3, 2), BF16), jnp.ones(2)]
+
+    def step(params):
+        return optim.step(tx, params, tx.init(params), params)[0]
+
+    specs = jax.export.symbolic_args_specs(params, ["n, 2", "2"])
+    with jax.checking_leaks():
+        want = jax.jit(step)(params)
+    assert_close(jax.export.export(jax.jit(step), platforms=["cpu", "cuda"])(specs).call(params), want)
+    with jax.debug_nans(), jax.debug_infs(), jax.numpy_dtype_promotion("strict"):
+        assert_close(step(params), want)
+
+
 P = {"w": jnp.ones((2, 3))}
 TX = optim.adamw(0.1)
 
@@ -236,6 +302,11 @@ TX = optim.adamw(0.1)
         (lambda: TX.update(P, TX.init(P), P, loss_scale=0), ValueError, "loss_scale must be greater than 0"),
         (lambda: optim.adam(0.1, seed=1), ValueError, "needs stochastic_rounding=True"),
         (lambda: optim.adam(0.1, nu_dtype=jnp.int8), TypeError, "nu_dtype must be a real floating-point dtype"),
+        (
+            lambda: optim.adamw(jnp.ones(2)).update(P, TX.init(P), P),
+            ValueError,
+            r"learning_rate must be a scalar, or broadcast to the shape \(2, 3\) of \['w'\]",
+        ),
         (lambda: TX.update(P, TX.init(P)), ValueError, "needs the parameters.*got params=None"),
         (
             lambda: TX.update({"w": jnp.ones(3)}, TX.init(P), P),

@@ -136,3 +136,30 @@ def test_a_nan_stays_in_its_row(kernel, width):
     for got, want in zip(run(x), clean, strict=True):
         assert np.isnan(got[3]).all()
         assert_same_bits(np.delete(got, 3, axis=0), np.delete(want, 3, axis=0))
+
+
+@repeats
+@pytest.mark.parametrize("op", [jk.add_layer_norm, jk.add_rms_norm])
+def test_an_unused_results_nan_stays_out_of_the_gradient(backend, repeat, op):
+    x, scale = jnp.tile(jnp.array([jnp.inf, 1]), repeat), jnp.ones(2 * repeat)
+    dx, dscale = jax.jit(jax.grad(lambda x, scale: op(x, x, scale)[1].sum(), (0, 1)))(x, scale)
+    np.testing.assert_array_equal([dx, dscale], [2 * scale, 0 * scale])
+
+
+@pytest.mark.parametrize("repeat", [1, 256, 4500])
+@pytest.mark.parametrize("op", [jk.rms_norm, jk.layer_norm])
+def test_a_row_whose_squares_overflow_float32_gives_zeros(backend, repeat, op):
+    np.testing.assert_array_equal(op(jnp.tile(jnp.array([1e20, -1e20]), repeat)), 0)
+
+
+@pytest.mark.gpu
+def test_a_slice_in_and_a_cache_update_out():
+    x, cache = normal(0, (9, 576), BF16), jnp.zeros((12, 576), BF16)
+
+    def run(x, cache):
+        return jk.rms_norm(x[1:]), cache.at[3:7].set(jk.rms_norm(x[:4])), jnp.concatenate([x[:1], jk.rms_norm(x[:8])])
+
+    with jk.use_backend("mosaic"):
+        got = jax.jit(run)(x, cache)
+    with jk.use_backend("xla"):
+        assert_close(got, jax.jit(run)(x, cache))

@@ -81,6 +81,17 @@ def test_scaled_angles_are_exact_with_traced_positions(backend, name):
         (GEMMA, {"layer_type": "sliding_attention"}, jk.RopeConfig(1e4)),
         (GEMMA, {"layer_type": "full_attention"}, jk.RopeConfig(5e5, scaling={"rope_type": "linear", "factor": 8})),
         (LLAMA | {"rope_parameters": {"a": {"rope_theta": 1}, "b": {"rope_theta": 2}}}, {"layer_type": "b"}, jk.RopeConfig(2)),
+        ({"model_type": "mistral4", "head_dim": 128, "qk_rope_head_dim": 64, "rope_parameters": {"rope_theta": 7, "partial_rotary_factor": 0.5}}, {}, jk.RopeConfig(7, 64, True)),
+        (LLAMA | {"swa_rope_theta": 1e4}, {"layer_type": "sliding_attention"}, jk.RopeConfig(1e4)),
+        (LLAMA | {"swa_rope_theta": 1e4}, {"layer_type": "full_attention"}, jk.RopeConfig(5e5)),
+        (LLAMA | {"rope_pct": 0.25}, {}, jk.RopeConfig(5e5, 16)),
+        (LLAMA | {"rotary_emb_fraction": 0.5, "rotary_emb_interleaved": True}, {}, jk.RopeConfig(5e5, 32, True)),
+        (LLAMA | {"use_dynamic_ntk": False, "rotary": True, "compress_rope_theta": None}, {}, jk.RopeConfig(5e5)),
+        ({"model_type": "gpt_oss"}, {}, jk.RopeConfig(1.5e5, scaling=YARN | {"factor": 32, "truncate": False, "original_max_position_embeddings": 4096})),
+        (LLAMA | {"rope_scaling": YARN | {"attn_factor": 0.87}}, {}, jk.RopeConfig(5e5, scaling=YARN)),
+        (LLAMA | {"model_type": "phi3_v", "rope_scaling": {"type": "su", **FACTORS}}, {}, jk.RopeConfig(5e5, scaling={"type": "longrope", "factor": 1, "original_max_position_embeddings": 4096, **FACTORS})),
+        *((LLAMA | {"model_type": name}, {}, jk.RopeConfig(5e5)) for name in ("qwen3_vl_text", "mllama_text_model", "minimax_m2")),
+        (LLAMA | {"model_type": "ministral3", "rope_parameters": YARN}, {}, jk.RopeConfig(5e5, scaling=YARN)),
     ],
 )  # fmt: skip
 def test_from_hf(mapping, options, expected):
@@ -97,6 +108,14 @@ def test_from_hf(mapping, options, expected):
         (LLAMA | {"rope_scaling": {"factor": 2}}, "has no key 'factor'"),
         (LLAMA | {"model_type": "unheard_of"}, "pairing style of model_type 'unheard_of' is not known"),
         ({"model_type": "qwen3"}, "no 'rope_theta'"),
+        (LLAMA | {"compress_rope_theta": 1.6e5}, "'compress_rope_theta' could change the rotation"),
+        (LLAMA | {"use_dynamic_ntk": True}, "'use_dynamic_ntk' could change the rotation"),
+        (LLAMA | {"rotary": False}, "'rotary' could change the rotation"),
+        (LLAMA | {"position_embedding_type": "nope"}, "does not use RoPE"),
+        (LLAMA | {"swa_rope_theta": 1e4}, "differs by layer"),
+        (LLAMA | {"model_type": "ministral3"}, "no 'rope_parameters' or 'rope_scaling'"),
+        (LLAMA | {"partial_rotary_factor": 2}, "'partial_rotary_factor' must be at most 1"),
+        ({"text_config": LLAMA, "rope_scaling": YARN}, "'rope_scaling' outside 'text_config'"),
         ({"model_type": "gpt_neox"}, "no 'partial_rotary_factor' or 'rotary_dim'"),
         ({"model_type": "phi", "partial_rotary_factor": 0.5}, "neither 'head_dim' nor 'hidden_size'"),
         (
@@ -109,3 +128,25 @@ def test_from_hf(mapping, options, expected):
 def test_nothing_is_guessed(mapping, message):
     with pytest.raises(ValueError, match=message):
         jk.RopeConfig.from_hf(mapping)
+
+
+@pytest.mark.parametrize("key", ["partial_rotary_factor", "rope_theta", "rotary_dim", "rope_interleaved"])
+def test_a_quoted_value_is_refused_by_its_key(key):
+    with pytest.raises(TypeError, match=f"config's '{key}' must be"):
+        jk.RopeConfig.from_hf(LLAMA | {key: "0.5"})
+
+
+@pytest.mark.parametrize(
+    ("changes", "without", "with_rope"),
+    [
+        ({"model_type": "cohere2"}, "full_attention", "sliding_attention"),
+        ({"model_type": "llama4_text"}, "full_attention", "chunked_attention"),
+        ({"model_type": "exaone4", "sliding_window": 4096}, "full_attention", "sliding_attention"),
+        ({"layer_types": ["linear_attention", "full_attention"]}, "linear_attention", "full_attention"),
+        ({"layer_types": ["a", "b", "a"], "no_rope_layers": [1, 0, 0]}, "b", "a"),
+    ],
+)
+def test_layers_that_have_no_rope(changes, without, with_rope):
+    with pytest.raises(ValueError, match=f"layers of type '{without}' have no RoPE"):
+        jk.RopeConfig.from_hf(LLAMA | changes, layer_type=without, interleaved=True)
+    assert jk.RopeConfig.from_hf(LLAMA | changes, layer_type=with_rope, interleaved=True).theta == 5e5

@@ -138,6 +138,20 @@ def test_tables_of_other_dtypes_and_partial_width(backend, interleaved):
     )
 
 
+@pytest.mark.parametrize(("tokens", "dtype"), [(1031, BF16), (18547, BF16), (4097, F32)])
+def test_every_entry_of_a_learned_tables_gradient(backend, tokens, dtype):
+    tokens = tokens // 64 if backend == "interpret" else tokens
+    x, dy = (normal(i, (1, tokens, 3, 32)) for i in (0, 1))
+    table = normal(2, (tokens - 1, 16), dtype)
+    positions = np.random.default_rng(3).integers(0, len(table), tokens, np.int32)
+    rope = functools.partial(jk.apply_rope, x, positions=positions, interleaved=True)
+    got = jax.jit(lambda table: jax.vjp(rope, table, table)[1](dy))(table)
+    terms = (dy[..., ::2] + 1j * support.f64(dy[..., 1::2])) * (x[..., ::2] - 1j * support.f64(x[..., 1::2]))
+    want = np.zeros(table.shape, complex)
+    np.add.at(want, positions, terms.sum((0, 2)))
+    np.testing.assert_allclose(support.f64(got), [want.real, want.imag], rtol=2**-8 * (dtype == BF16), atol=1e-5)
+
+
 def test_a_position_outside_the_table_gives_nan_in_that_token(backend):
     positions = jnp.array([0, -1, 3, 4, 2**31 - 1, -(2**31)])
     y = jk.apply_rope(jnp.ones((6, 2, 64)), jnp.ones((4, 32)), jnp.zeros((4, 32)), positions)

@@ -1,0 +1,87 @@
+"""Works out the numbers of one step from Adam's settings and its step counts."""
+
+import numbers
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._ops.adam import reference
+from jaxkern._ops.adam.reference import Coefficients
+from jaxkern._ops.adam.settings import NO_LINK, Settings
+from jaxkern._runtime import checks
+
+
+def at_step(
+    settings: Settings, count: jax.Array, link_states: list[Any], gradient_scale: jax.Array, skip: Any
+) -> Coefficients:
+    """`count` is the number of steps already taken."""
+
+    def scheduled(name: str, default: float) -> jax.Array:
+        value = getattr(settings, name)
+        if callable(value):
+            value = value(*jax.tree.leaves(link_states[list(settings.links).index(name)]))
+        return real(name, default if value is NO_LINK or value is None else value)
+
+    def rate(name: str) -> jax.Array:  # A Python float is subtracted before it is rounded to float32.
+        beta = getattr(settings, name)
+        return real(name, 1 - beta) if isinstance(beta, float) else 1 - real(name, beta)
+
+    def warmed_up(rate: jax.Array, steps: int) -> jax.Array:  # 1 - beta ** (count + steps), without cancellation.
+        step = jnp.maximum(count.astype(rate.dtype) + steps, 1)
+        return jnp.where(rate == 1, 1, -jnp.expm1(step * jnp.log1p(-jnp.where(rate == 1, 0.5, rate))))
+
+    def correction(rate: jax.Array, steps: int = 1) -> Any:
+        return 1 / warmed_up(rate, steps) if settings.bias_correction else 1.0
+
+    mu_rate, nu_rate = rate("b1"), rate("b2")
+    b1, b2 = 1 - mu_rate, 1 - nu_rate
+    c = Coefficients(
+        gradient_scale=gradient_scale,
+        mu_rate=mu_rate,
+        nu_rate=nu_rate,
+        mu_weight=b1 * correction(mu_rate, 2) if settings.nesterov else correction(mu_rate),
+        gradient_weight=mu_rate * correction(mu_rate) if settings.nesterov else 0.0,
+        nu_weight=correction(nu_rate),
+        eps=settings.eps,
+        eps_root=settings.eps_root,
+        weight_decay=scheduled("weight_decay", 0.0),
+        step_size=-scheduled("learning_rate", -1.0),
+        skip=skip,
+        # By the Cauchy-Schwarz inequality, with a margin of 4 for rounding.
+        least_nu_ratio=nu_rate * jnp.maximum(b2 - b1 * b1, 0) / (4 * mu_rate * mu_rate),
+        steady_nu_ratio=warmed_up(nu_rate, 0) / jnp.square(warmed_up(mu_rate, 0)),
+    )
+    return Coefficients(*map(real, c._fields, c))
+
+
+def check_broadcasts(c: Coefficients, path: str, shape: tuple[int, ...]) -> None:
+    """As in optax, a hyperparameter may be an array that broadcasts against every parameter."""
+    names = {"step_size": "learning_rate", "mu_rate": "b1", "nu_rate": "b2"}
+    for name, x in c._asdict().items():
+        if x.ndim > len(shape) or any(a not in (1, b) for a, b in zip(x.shape[::-1], shape[::-1], strict=False)):
+            raise ValueError(
+                f"{names.get(name, name)} must be a scalar, or broadcast to the shape {shape} of {path}; "
+                f"got shape {x.shape}"
+            )
+
+
+def salts(seed: Any, count: jax.Array, leaves: list[int]) -> jax.Array:
+    """A different uint32 for every seed, step and leaf. The count is the only state that they need."""
+    seed = seed % 2**32 if isinstance(seed, int) else 0 if seed is None else seed
+    of_step = reference.noise(count.astype(jnp.uint32), jnp.uint32(seed))
+    return reference.noise(jnp.array(leaves, jnp.uint32), of_step)
+
+
+def real(name: str, value: Any) -> jax.Array:
+    """`value` as floats; a scalar if it has one element. An integer of any size will do."""
+    x = checks.array(name, float(value) if isinstance(value, numbers.Real) else value)
+    if jnp.iscomplexobj(x):
+        raise ValueError(f"{name} must be real; got {x.dtype}")
+    return (x.reshape(()) if x.size == 1 else x).astype(float)
+
+
+def scalar(name: str, value: Any) -> jax.Array:
+    if (x := real(name, value)).ndim:
+        raise ValueError(f"{name} must be a real scalar; got shape {x.shape}")
+    return x
