@@ -1,6 +1,7 @@
 """Continues a prompt greedily with a pretrained Llama or GPT-2 that runs on jaxkern."""
 
 import argparse
+import json
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -40,7 +41,7 @@ def main() -> None:
         folder = pretrained.fetch(args.model)
         model, variables = pretrained.load(folder)
         with pretrained.naming(folder / "tokenizer.json") as file:
-            tokenizer = Tokenizer.from_buffer(file.read_text("utf-8-sig").encode())
+            tokenizer = Tokenizer.from_str(json.dumps(json.loads(file.read_bytes())))
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {args.model}: {str(error).splitlines()[0]}")
     tokens = tokenizer.encode(args.prompt).ids

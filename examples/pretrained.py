@@ -20,7 +20,7 @@ import jaxkern as jk
 from jaxkern.linen import LayerNorm, RMSNorm, RoPE
 
 # By their names in config.json.
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Any] = {
     **dict.fromkeys(("silu", "swish"), nn.silu),
     **dict.fromkeys(("gelu_new", "gelu_pytorch_tanh", "gelu_fast"), nn.gelu),
     "gelu": functools.partial(nn.gelu, approximate=False),
@@ -134,7 +134,7 @@ def load(folder: pathlib.Path) -> tuple[Any, Any]:
     """The model and its float32 variables."""
     with naming(folder / "config.json") as file:
         model = build(file)
-    saved = {}
+    saved: dict[str, jax.Array] = {}
     for file in sorted(folder.glob("model*.safetensors")):
         with naming(file):
             saved |= {key.removeprefix("model.").removeprefix("transformer."): x for key, x in load_file(file).items()}

@@ -26,6 +26,12 @@ def test_pages(page):
         exec(compile(code, str(page), "exec"), namespace)
 
 
+def test_the_logging_example_prints():
+    (code,) = re.findall(r"```python\n(import logging.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
+    result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
+    assert "rms_norm: xla, as requested" in result.stderr
+
+
 def test_docstrings():
     names = [module.name for module in pkgutil.walk_packages(jaxkern.__path__, "jaxkern.")]
     results = [doctest.testmod(importlib.import_module(name)) for name in names]

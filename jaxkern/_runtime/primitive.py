@@ -132,7 +132,11 @@ def _lowering(on_cuda: bool) -> Callable[..., Any]:
             raise ValueError(f'backend "{call.backend}" cannot be exported here: {obstacle}. Use "auto" or "xla".')
         if obstacle or not all(x.size for x in ctx.avals_in) or (call.backend == "auto" and not on_cuda):
             return mlir.lower_fun(call.reference)(ctx, *values)
-        return mlir.lower_fun(call.launch)(ctx if call.backend == "interpret" else partition.with_devices(ctx), *values)
+        # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
+        with jax.check_tracer_leaks(False):
+            return mlir.lower_fun(call.launch)(
+                ctx if call.backend == "interpret" else partition.with_devices(ctx), *values
+            )
 
     return lower
 

@@ -213,6 +213,13 @@ def test_checking_modes(op, platform):
 
 
 @every_op
+def test_building_the_kernels_leaks_no_tracer(op):
+    args = op.abstract_inputs(BF16, (3, 1, 1, 32))
+    with jk.use_backend("mosaic"), jax.checking_leaks(), jax.enable_checks():
+        assert support.cuda_kernels(support.with_gradients(op.call), args, jax.eval_shape(op.call, *args))
+
+
+@every_op
 def test_jvp_on_xla(op):
     x, *rest = op.inputs(shape=SMALL)
     tangent = support.normal(9, SMALL)

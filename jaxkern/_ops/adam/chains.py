@@ -65,6 +65,7 @@ def _changes(chain: Chain, links: Sequence[tuple[Callable[..., Any], Any]], para
     """Whether `links` do anything to the updates of `params` but pass them on, or drop them to freeze a parameter."""
     if not links:
         return False
+    structure: Any
     updates, structure = jax.tree.flatten(chain.updates)
     ids = set(map(id, params))
     theirs = [] if chain.params is None else structure.flatten_up_to(chain.params)

@@ -35,7 +35,7 @@ def _lower(ctx: Any, x: ir.Value) -> list[ir.Value]:
     donated = [(kind(of, each), each) for of, each in zip(main.type.inputs, arguments, strict=True) if _ALIAS in each]
     result_kinds = list(map(kind, main.type.results, results))
     if any(own != result_kinds[each[_ALIAS].value] for own, each in donated):
-        free = collections.defaultdict(collections.deque)
+        free: dict[Any, collections.deque[int]] = collections.defaultdict(collections.deque)
         for i, result_kind in enumerate(result_kinds):
             free[result_kind].append(i)
         for own, each in donated:

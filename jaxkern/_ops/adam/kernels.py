@@ -101,8 +101,12 @@ class SumOfSquares(Kernel):
         def body(gradients: list[Ref], scale: Ref, shares: Ref, table: Ref, partials: Ref) -> None:
             chunk = leaves.locate(target, sizes, self.chunk, table)
             g = chunk.load([gradients])[0].astype(jnp.float32) * scale[0]
-            for i, each in enumerate((g, g * reference.shrink(jnp.float32))):
-                partials[i, lax.axis_index("block")] = jnp.sum(each * each) * shares[chunk.leaf]
+            block, share, shrink = lax.axis_index("block"), shares[chunk.leaf], reference.shrink(jnp.float32)
+            total = jnp.sum(g * g)
+            shrunk = lax.cond(
+                total < jnp.inf, lambda: (total * shrink) * shrink, lambda: jnp.sum(jnp.square(g * shrink))
+            )
+            partials[0, block], partials[1, block] = total * share, shrunk * share
 
         count, table = leaves.directory(sizes, self.chunk)
         out_type = jax.ShapeDtypeStruct((2, count), jnp.float32)

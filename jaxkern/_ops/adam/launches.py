@@ -124,9 +124,11 @@ def norm(backend: Backend | None, gradients: Sequence[jax.Array], scale: jax.Arr
         sums = lax.psum(sums, tuple(sorted(varying))) if varying else sums
         totals[work] = totals[work] + sums if work in totals else sums
     for work, (plain, shrunk) in totals.items():
-        rescued = reference.sqrt(shrunk) * (1 / reference.shrink(work))
-        rescued = jnp.where(jnp.isfinite(shrunk), jnp.minimum(rescued, jnp.finfo(work).max), shrunk)
-        norms.append(jnp.where(jnp.isfinite(plain), reference.sqrt(plain), rescued).astype(scale.dtype))
+        overflows = (plain == jnp.inf) & (shrunk < jnp.inf)
+        root = reference.sqrt(jnp.where(overflows, shrunk, plain))
+        # A norm beyond the dtype's range saturates, so that finite gradients never give an infinite one.
+        root = jnp.where(overflows, jnp.minimum(root * (1 / reference.shrink(work)), jnp.finfo(work).max), root)
+        norms.append(root.astype(scale.dtype))
     return functools.reduce(jnp.hypot, norms) if norms else jnp.zeros_like(scale)
 
 

@@ -136,6 +136,7 @@ def _norm_backward(options: Options, mode: Backend, dtypes: Any, saved: Any, cot
     dy, dsum = (None if isinstance(c, SymbolicZero) else c for c in [*cotangents, None][:2])
     if dy is None:
         # Only the sum is used. A cotangent of zeros for y could meet a NaN in y, and spread it.
+        assert dsum is not None
         return *(dsum.astype(dtype) for dtype in dtypes[:2]), None, None
     # x and the residual get the same cotangent, written once for each dtype.
     distinct = tuple(dict.fromkeys(present(dtypes[:2])))

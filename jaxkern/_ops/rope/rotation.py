@@ -78,28 +78,30 @@ def angle_cotangents(options: Options, x: jax.Array, scale: jax.Array | None, an
         return zeros._replace(rest=rest)
     per_token = (each.astype(jnp.float32) for each in cos_sin(angles))
     dcos, dsin = jax.vjp(functools.partial(_rotate, options, x, scale), *per_token)[1](dy)
-    return zeros._replace(
-        cos=_sum_by_position(dcos, angles.whole, angles.cos), sin=_sum_by_position(dsin, angles.whole, angles.sin)
-    )
+    sums = _sum_by_position(jnp.concatenate([dcos, dsin], axis=-1), angles.whole, len(angles.cos))
+    dcos, dsin = jnp.split(sums, 2, axis=-1)
+    return zeros._replace(cos=dcos.astype(angles.cos.dtype), sin=dsin.astype(angles.sin.dtype))
 
 
-def _sum_by_position(values: jax.Array, positions: jax.Array, table: jax.Array) -> jax.Array:
+def _sum_by_position(values: jax.Array, positions: jax.Array, length: int) -> jax.Array:
     """Adds each token's values to its row of an empty table. A scatter would use atomics, and not repeat."""
     mesh = jax.typeof(values).sharding.mesh
     if mesh.explicit_axes:
         values, positions = jax.reshard((values, positions), jax.NamedSharding(mesh, jax.P()))
     if not positions.size:
-        return jnp.zeros_like(table)
+        return jnp.zeros((length, values.shape[-1]), values.dtype)
     order = jnp.argsort(positions.ravel())
     positions, values = positions.ravel()[order], values.reshape(len(order), -1)[order]
 
     def add_if_equal(left: Any, right: Any) -> Any:
         return right[0], right[1] + jnp.where((left[0] == right[0])[:, None], left[1], 0)
 
-    _, running = lax.associative_scan(add_if_equal, (positions, values))
-    rows = jnp.arange(len(table), dtype=jnp.int32)
+    # XLA's GPU backend drops entries when it fuses the scan's interleaving with the gathers around it.
+    _, running = lax.associative_scan(add_if_equal, lax.optimization_barrier((positions, values)))
+    running = lax.optimization_barrier(running)
+    rows = jnp.arange(length, dtype=jnp.int32)
     last = jnp.searchsorted(positions, rows, side="right") - 1
-    return jnp.where((positions[last] == rows)[:, None], running[last], 0).astype(table.dtype)
+    return jnp.where((positions[last] == rows)[:, None], running[last], 0)
 
 
 def _rotate(options: Options, x: jax.Array, scale: jax.Array | None, cos: jax.Array, sin: jax.Array) -> jax.Array:

@@ -143,13 +143,20 @@ def test_every_entry_of_a_learned_tables_gradient(backend, tokens, dtype):
     tokens = tokens // 64 if backend == "interpret" else tokens
     x, dy = (normal(i, (1, tokens, 3, 32)) for i in (0, 1))
     table = normal(2, (tokens - 1, 16), dtype)
-    positions = np.random.default_rng(3).integers(0, len(table), tokens, np.int32)
-    rope = functools.partial(jk.apply_rope, x, positions=positions, interleaved=True)
-    got = jax.jit(lambda table: jax.vjp(rope, table, table)[1](dy))(table)
     terms = (dy[..., ::2] + 1j * support.f64(dy[..., 1::2])) * (x[..., ::2] - 1j * support.f64(x[..., 1::2]))
-    want = np.zeros(table.shape, complex)
-    np.add.at(want, positions, terms.sum((0, 2)))
-    np.testing.assert_allclose(support.f64(got), [want.real, want.imag], rtol=2**-8 * (dtype == BF16), atol=1e-5)
+
+    @jax.jit
+    def gradients(x, dy, cos, sin, positions):
+        return jax.vjp(lambda *tables: jk.apply_rope(x, *tables, positions, interleaved=True), cos, sin)[1](dy)
+
+    for seed in range(20 if backend == "mosaic" else 2):  # Which entries a faulty sum loses depends on the positions.
+        positions, want = (
+            np.random.default_rng(seed).integers(0, len(table), tokens, np.int32),
+            np.zeros(table.shape, complex),
+        )
+        np.add.at(want, positions, terms.sum((0, 2)))
+        got = support.f64(gradients(x, dy, table, table, positions))
+        np.testing.assert_allclose(got, [want.real, want.imag], rtol=2**-8 * (dtype == BF16), atol=1e-5)
 
 
 def test_a_position_outside_the_table_gives_nan_in_that_token(backend):
