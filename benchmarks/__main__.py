@@ -6,7 +6,7 @@ import os
 import pathlib
 import sys
 
-from benchmarks import adam, harness, norms, report, rope, rows
+from benchmarks import adam, harness, norms, report, rope, rows, saved
 from benchmarks.case import OURS
 
 OPS = {
@@ -33,7 +33,7 @@ def main() -> None:
     ops = list(dict.fromkeys(args.ops or OPS))
     run = None
     for run in harness.run([case for op in ops for case in OPS[op](op)], max(args.jobs, 1), args.seconds):
-        report.save(args.json or report.RESULTS / f"{'-'.join(args.ops) or 'ops'}.json", run)
+        saved.save(args.json or saved.RESULTS / f"{'-'.join(args.ops) or 'ops'}.json", run)
     if run is None:
         sys.exit(f"No case was begun within --seconds {args.seconds:g}.")
     print(report.machine(run), *(report.op_table(run, op) for op in ops), sep="\n\n")

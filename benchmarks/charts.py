@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.case import OURS
-from benchmarks.report import Run, share
+from benchmarks.saved import Run, percent_of_copy
 
 HEADLINE = [
     ("layer_norm", "16384 x 4096 bfloat16", "LayerNorm\n4096 wide"),
@@ -41,7 +41,7 @@ def _ops(figure: Figure, runs: dict[str, Run]) -> None:
     axes, run = figure.subplots(), runs["ops"]
     cases = {(case["op"], case["label"]): case for case in run["cases"]}
     for i, (label, (colour, names)) in enumerate(BARS.items()):
-        heights = [max(share(run, cases[op, case], name) or 0 for name in names) for op, case, _ in HEADLINE]
+        heights = [max(percent_of_copy(run, cases[op, case], name) or 0 for name in names) for op, case, _ in HEADLINE]
         bars = axes.bar(np.arange(len(HEADLINE)) + 0.21 * (i - 1.5), heights, 0.2, color=colour, label=label)
         axes.bar_label(bars, [f"{height:.0f}" if height else "" for height in heights], fontsize=8)
     axes.set_xticks(range(len(HEADLINE)), [title for *_, title in HEADLINE])

@@ -17,7 +17,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from benchmarks import harness, report
+from benchmarks import harness, report, saved
 from benchmarks.train_step import COMPILER_OPTIONS
 from examples import train
 
@@ -40,7 +40,7 @@ def losses(name: str, folder: pathlib.Path) -> list[float]:
     }
     log = folder / f"{name}.json"
     command = [sys.executable, "-m", "examples.train", "--steps", str(STEPS), "--log", str(log), *RUNS[name]]
-    subprocess.run(command, env=environment, cwd=report.ROOT, check=True)
+    subprocess.run(command, env=environment, cwd=saved.ROOT, check=True)
     return [round(loss, 4) for loss in json.loads(log.read_text())["losses"]]
 
 
@@ -66,16 +66,16 @@ def main() -> None:
     parser.add_argument("--json", type=pathlib.Path, help="default: benchmarks/results/curves.json or curves_cpu.json")
     args = parser.parse_args()
     on_gpu = harness.share_gpu()
-    path = args.json or report.RESULTS / ("curves.json" if on_gpu else "curves_cpu.json")
+    path = args.json or saved.RESULTS / ("curves.json" if on_gpu else "curves_cpu.json")
     run: dict[str, Any] = harness.machine() | {"step_ms": {}, "losses": {}}
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(len(RUNS) if on_gpu else 3) as pool:
         for name, curve in zip(RUNS, pool.map(lambda name: losses(name, pathlib.Path(folder)), RUNS), strict=True):
             run["losses"][name] = curve
-            report.save(path, run)
+            saved.save(path, run)
     if on_gpu:
         times = zip(TIMED, harness.in_turns(prepare, [(name,) for name in TIMED]), strict=True)
         run["step_ms"] = {name: result.get("ms", result.get("error")) for name, result in times}
-        report.save(path, run)
+        saved.save(path, run)
     print(report.curve_table(run))
 
 

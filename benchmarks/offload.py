@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import optax
 from jax.experimental.compute_on import compute_on
 
-from benchmarks import harness, report
+from benchmarks import harness, report, saved
 from benchmarks.adam import donating_step
 from benchmarks.case import installed
 from jaxkern import optim
@@ -129,7 +129,7 @@ _IN_TORCH = {"PyTorch on the host's cores": _in_torch, "the link alone, both way
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.offload", description=__doc__)
     parser.add_argument("--layers", type=int, default=20, help="50M parameters each")
-    parser.add_argument("--json", type=pathlib.Path, default=report.RESULTS / "offload.json")
+    parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "offload.json")
     args = parser.parse_args()
     harness.require_gpu()
     names = [*CONTENDERS, *(_IN_TORCH if installed("torch") else ())]
@@ -137,7 +137,7 @@ def main() -> None:
     run = harness.machine() | {"parameters": sum(map(math.prod, shapes(args.layers))), "contenders": results}
     for name, result in zip(names, harness.in_turns(prepare, [(name, args.layers) for name in names]), strict=True):
         results[name] = result
-        report.save(args.json, run)
+        saved.save(args.json, run)
     print(report.offload_table(run))
 
 

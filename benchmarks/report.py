@@ -1,43 +1,20 @@
 """Turns saved results into the tables and charts of docs/performance.md: `python -m benchmarks.report`."""
 
-import json
-import pathlib
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any
 
 import numpy as np
 
 from benchmarks import tracing
 from benchmarks.case import OURS
+from benchmarks.saved import ROOT, Run, load, percent_of_copy
 
-ROOT = pathlib.Path(__file__).parents[1]
-RESULTS = ROOT / "benchmarks/results"
 PAGE = ROOT / "docs/performance.md"
 _LAUNCHES = {
     "graph_launches": "CUDA graphs",
     "launches_outside_graphs": "other launches",
     "synchronisations": "host syncs",
 }
-
-type Run = dict[str, Any]
-
-
-def save(path: pathlib.Path, run: Run) -> None:
-    """Writes JSON with one case a line."""
-    path.parent.mkdir(parents=True, exist_ok=True)
-    path.write_text(json.dumps(run).replace('{"op"', '\n{"op"') + "\n")
-
-
-def load() -> dict[str, Run]:
-    """Every saved run, by its file's name."""
-    return {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
-
-
-def share(run: Run, case: Run, name: str) -> float | None:
-    """A contender's speed, in percent of the copy speed."""
-    us = case["contenders"].get(name, {}).get("us")
-    return us and case["bytes"] / us / run["copy_gb_per_s"] / 10
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -63,7 +40,7 @@ def op_table(run: Run, op: str) -> str:
         ratios = [
             "" if not each else f"{each['us'] / ours['us']:.2f}x" if "us" in each else "fails" for each in results
         ]
-        return [case["label"], f"{ours['us']:.1f}", f"{share(run, case, OURS):.1f}%", *ratios]
+        return [case["label"], f"{ours['us']:.1f}", f"{percent_of_copy(run, case, OURS):.1f}%", *ratios]
 
     return table([op, "µs", "of copy speed", *peers], map(row, cases))
 
@@ -134,7 +111,7 @@ def curve_table(run: Run) -> str:
 
 
 def main() -> None:
-    from benchmarks.charts import draw
+    from benchmarks.charts import draw  # Only here, so that timing needs no matplotlib.
 
     runs = load()
     draw(runs, PAGE.parent)

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import functools
 import itertools
 import os
 import pathlib
@@ -13,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from benchmarks import harness, report
+from benchmarks import harness, saved
 from benchmarks.case import OURS, Case, Contender, in_jax, overwriting, random
 from benchmarks.norms import ARRAY_BYTES
+from jaxkern._engines.rows.plan import Plan
+from jaxkern._gpu.card import Target
 from jaxkern._ops.norm import kernels as norm
 from jaxkern._ops.norm import reference as norm_reference
 from jaxkern._ops.reduce import kernels as reduce
@@ -23,9 +24,8 @@ from jaxkern._ops.rope import angles, rotation
 from jaxkern._ops.rope.config import RopeConfig, frequencies
 from jaxkern._ops.rope.kernels import Rotate
 from jaxkern._ops.softmax import kernels as softmax
-from jaxkern._ops.softmax.reference import Loss
-from jaxkern._runtime.axes import present
-from jaxkern._runtime.plan import Plan
+from jaxkern._ops.softmax import loss_kernels as loss
+from jaxkern._ops.softmax import reference as loss_reference
 
 ON_CHIP = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "softmax", "rope", "rope_in_place")
 SPLIT = ("cross_entropy", "argmax", "row_sum", "col_sum")
@@ -33,78 +33,93 @@ SPLIT = ("cross_entropy", "argmax", "row_sum", "col_sum")
 
 @dataclasses.dataclass(frozen=True)
 class Sweep(Case):
-    """One kernel under several plans. `operands` holds a shape and dtype, an array, or None for each."""
+    """One kernel under several plans. In `operands`, a shape and dtype stands for a random array."""
 
     op: str
     label: str = ""
     kernel: Any = None
-    operands: tuple[Any, ...] = ()
+    operands: Any = None
     plans: tuple[Plan, ...] = ()
 
     @property
     def bytes(self) -> int:
-        arrays = present([*self.operands, *jax.eval_shape(self.kernel.reference, *self.operands)])
+        arrays = jax.tree.leaves([self.operands, jax.eval_shape(self.kernel.reference, self.operands)])
         return sum(x.size * x.dtype.itemsize for x in arrays)
 
     def inputs(self) -> Any:
-        return [
-            random(i, x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else jax.device_put(x)
-            for i, x in enumerate(self.operands)
+        leaves, tree = jax.tree.flatten(self.operands)
+        arrays = [
+            random(i, x.shape, x.dtype) if isinstance(x, jax.ShapeDtypeStruct) else x for i, x in enumerate(leaves)
         ]
+        return [jax.device_put(jax.tree.unflatten(tree, arrays))]
 
     def expected(self, inputs: Any) -> Sequence[jax.Array]:
-        return jax.jit(self.kernel.reference)(*inputs)
+        return jax.tree.leaves(jax.jit(self.kernel.reference)(*inputs))
 
     def contenders(self) -> dict[str, Contender]:
         def planned(plan: Plan) -> Contender:
-            run = functools.partial(dataclasses.replace(self.kernel, plan=plan), "mosaic")
-            return overwriting(run, 1) if self.kernel.in_place else in_jax(run)
+            def call(operands: Any) -> list[jax.Array]:
+                return jax.tree.leaves(dataclasses.replace(self.kernel, plan=plan)("mosaic", operands))
+
+            return overwriting(call, 1) if self.kernel.in_place else in_jax(call)
 
         return {f"{OURS} {dataclasses.astuple(plan)}": planned(plan) for plan in self.plans}
 
 
-def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, ...]]:
-    """Each of the op's kernels, followed by its operands."""
+def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, Any]]:
+    """Each of the op's kernels, with its operands."""
     x = jax.ShapeDtypeStruct((ARRAY_BYTES // jnp.dtype(dtype).itemsize // width, width), jnp.dtype(dtype))
     vector = jax.ShapeDtypeStruct((width,), jnp.float32)
     if op.endswith("_norm"):
-        centre, second = op.endswith("layer_norm"), x if op.startswith("add_") else None
-        options = norm_reference.Options(centre, 1e-6, 0.0, x.dtype)
+        centre, residual = op.endswith("layer_norm"), x if op.startswith("add_") else None
+        options = norm_reference.Options(centre=centre, epsilon=1e-6, scale_offset=0.0, dtype=x.dtype)
+        operands = norm_reference.Operands(x, scale=vector, bias=vector if centre else None)
+        backward = norm.NormBackward(options, dtypes=jax.tree.map(jnp.result_type, operands))
         return {
-            "forward": (norm.Forward(options), x, second, vector, vector if centre else None),
-            "backward": (norm.Backward(options, (x.dtype,), centre), x, x, second, vector),
+            "forward": (norm.Norm(options), operands._replace(residual=residual)),
+            "backward": (backward, norm.BackwardOperands(x, dy=x, dtotal=residual, scale=vector)),
         }
     if op == "softmax":
-        return {"forward": (softmax.Softmax(False), x, None), "backward": (softmax.Softmax(False), x, x)}
+        forward = softmax.Softmax(log=False)
+        return {"forward": (forward, x), "backward": (softmax.SoftmaxBackward(forward), softmax.BackwardOperands(x, x))}
     if op == "cross_entropy":
-        common, ones = (x, np.zeros(len(x), np.int32), np.arange(width, dtype=np.int32)), np.ones(len(x), np.float32)
+        labels, classes, ones = (
+            np.zeros(len(x), np.int32),
+            np.arange(width, dtype=np.int32),
+            np.ones(len(x), np.float32),
+        )
+        plain = loss_reference.Loss(label_smoothing=0.0, z_loss=0.0)
+        per_row = loss.PerRow(labels, largest=ones, dtotal=ones, dpicked=ones)
         return {
-            "forward": (softmax.Statistics(Loss(0.0, 0.0)), *common),
-            "backward": (softmax.LogitCotangent(), *common, ones, ones, ones, None),
+            "forward": (loss.CrossEntropy(plain), loss_reference.Operands(x, labels, classes)),
+            "backward": (loss.CrossEntropyBackward(), loss.BackwardOperands(x, classes, per_row)),
         }
     if op == "rope":
         return {"half-split": _rotation(x, 1, in_place=False)}
     if op == "rope_in_place":
         return {f"of {width * parts}, turning": _rotation(x, parts, in_place=True) for parts in (2, 4)}
-    return {"forward": ({"argmax": reduce.Argmax(), "row_sum": reduce.RowSum(), "col_sum": reduce.ColumnSum()}[op], x)}
+    reductions = {"argmax": reduce.Argmax(), "row_sum": reduce.RowSum(x.dtype), "col_sum": reduce.ColumnSum(x.dtype)}
+    return {"forward": (reductions[op], x)}
 
 
-def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tuple[Any, ...]:
+def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tuple[Any, Any]:
     """The kernel and its operands, for heads made of `parts` of these rows, of which the first turns."""
     count, width = rows.shape
     x = jax.ShapeDtypeStruct((count // (8 * parts), 8, width * parts), rows.dtype)
-    split = angles.split_frequencies(frequencies(RopeConfig(), width, None), np.float32)
-    of_tokens = angles.Angles(np.arange(len(x), dtype=np.int32), None, *split)
-    return Rotate(rotation.Options(interleaved=False, reuse_input=in_place)), x, None, *of_tokens
+    units, radians = angles.split_frequencies(frequencies(RopeConfig(), width, None), np.float32)
+    of_tokens = angles.Angles(np.arange(len(x), dtype=np.int32), units=units, radians=radians)
+    kernel = Rotate(rotation.Options(interleaved=False, reuse_input=in_place))
+    return kernel, rotation.Operands(x, scale=None, angles=of_tokens)
 
 
 def candidates(op: str, width: int, dtype: str, split: bool) -> Iterator[Plan]:
     width = width // 2 if op.startswith("rope") else width
+    card = Target.of(interpret=False).card
     for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32, 48), (1, 4)):
-        plan = Plan.fit(width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=split)
-        yield from [plan, plan.looping(6)]
+        plan = Plan.fit(card, width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=split)
+        yield from [plan, plan.persistent(6)]
         if op != "rope_in_place":  # It stages nothing.
-            yield from (dataclasses.replace(plan.looping(2), stages=n) for n in (1, 2))
+            yield from (dataclasses.replace(plan.persistent(2), stages=n) for n in (1, 2))
 
 
 def print_best(run: dict[str, Any], count: int) -> None:
@@ -113,7 +128,7 @@ def print_best(run: dict[str, Any], count: int) -> None:
     )
     for case in run["cases"]:
         timed = sorted((each["us"], name) for name, each in case["contenders"].items() if "us" in each)
-        best = [f"{report.share(run, case, name):.1f}%{name.removeprefix(OURS)}" for _, name in timed[:count]]
+        best = [f"{saved.percent_of_copy(run, case, name):.1f}%{name.removeprefix(OURS)}" for _, name in timed[:count]]
         print(f"{case['op']} {case['label']}: {', '.join(best)}; {len(case['contenders']) - len(timed)} failed")
 
 
@@ -127,15 +142,15 @@ def main() -> None:
     harness.require_gpu()
     sweeps = []
     for width in args.widths:
-        for name, (kernel, *operands) in kernels(args.op, width, args.dtype).items():
+        for name, (kernel, operands) in kernels(args.op, width, args.dtype).items():
             # A norm's backward pass can also split its rows, at the cost of a second pass.
-            splits = (False, True) if isinstance(kernel, norm.Backward) and width > 65536 else (args.op in SPLIT,)
+            splits = (False, True) if isinstance(kernel, norm.NormBackward) and width > 65536 else (args.op in SPLIT,)
             plans = tuple(dict.fromkeys(plan for s in splits for plan in candidates(args.op, width, args.dtype, s)))
-            sweeps.append(Sweep(args.op, f"{name} {width}", kernel, tuple(operands), plans))
+            sweeps.append(Sweep(args.op, f"{name} {width}", kernel, operands, plans))
     *_, run = harness.run(sweeps, os.cpu_count() or 1)
     print_best(run, 5)
     if args.json:
-        report.save(args.json, run)
+        saved.save(args.json, run)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from benchmarks import harness, report, tracing
+from benchmarks import harness, report, saved, tracing
 from benchmarks.models import MODELS, WAYS, Kit
 
 # Both sides use cuBLAS for every product, as is usual on Hopper: it also compiles several times faster.
@@ -60,7 +60,7 @@ def prepare(name: str, way: Any, merge_products: bool) -> Callable[[], dict[str,
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.train_step", description=__doc__)
     parser.add_argument("model", nargs="?", default="", help="part of a name; the other models' results are kept")
-    parser.add_argument("--json", type=pathlib.Path, default=report.RESULTS / "train_step.json")
+    parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "train_step.json")
     args = parser.parse_args()
     names = [name for name in MODELS if args.model in name]
     if not names:
@@ -73,7 +73,7 @@ def main() -> None:
     for (name, way, merged), result in zip(jobs, harness.in_turns(prepare, jobs), strict=True):
         if way not in models[name] or result.get("ms", np.inf) < models[name][way].get("ms", np.inf):
             models[name][way] = result | {"merged_products": merged}  # Stock gets whichever is faster.
-        report.save(args.json, run)
+        saved.save(args.json, run)
     print(report.step_tables(run))
 
 

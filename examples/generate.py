@@ -41,7 +41,7 @@ def main() -> None:
         folder = pretrained.fetch(args.model)
         model, variables = pretrained.load(folder)
         with pretrained.naming(folder / "tokenizer.json") as file:
-            tokenizer = Tokenizer.from_str(json.dumps(json.loads(file.read_bytes())))
+            tokenizer: Any = Tokenizer.from_str(json.dumps(json.loads(file.read_bytes())))
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {args.model}: {str(error).splitlines()[0]}")
     tokens = tokenizer.encode(args.prompt).ids

@@ -1,12 +1,12 @@
 """Pallas GPU kernels for the memory-bound steps of a transformer."""
 
+from jaxkern._core.backend import use_backend
 from jaxkern._ops.awq.api import dequantize_awq
 from jaxkern._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.reduce.api import argmax, col_sum, row_sum
 from jaxkern._ops.rope.api import apply_rope, rms_norm_rope, rope
 from jaxkern._ops.rope.config import RopeConfig
 from jaxkern._ops.softmax.api import cross_entropy, log_softmax, softmax
-from jaxkern._runtime.backend import use_backend
 
 __all__ = [
     "RopeConfig",

@@ -16,7 +16,7 @@ import numpy as np
 
 import jaxkern as jk
 from jaxkern import optim
-from jaxkern._runtime.backend import Backend, requested
+from jaxkern._core.backend import Backend, requested
 from jaxkern.testing import assert_matches_reference
 
 

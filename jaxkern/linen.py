@@ -36,7 +36,7 @@ class LayerNorm(nn.LayerNorm):
 
     @nn.compact
     def __call__(self, x: Any, *, mask: jax.Array | None = None, residual: jax.Array | None = None) -> Any:
-        return _norm(self, True, super().__call__, x, mask, residual)
+        return _norm(self, super().__call__, x, mask=mask, residual=residual, centre=True)
 
 
 class RMSNorm(nn.RMSNorm):
@@ -44,7 +44,7 @@ class RMSNorm(nn.RMSNorm):
 
     @nn.compact
     def __call__(self, x: Any, *, mask: jax.Array | None = None, residual: jax.Array | None = None) -> Any:
-        return _norm(self, False, super().__call__, x, mask, residual)
+        return _norm(self, super().__call__, x, mask=mask, residual=residual, centre=False)
 
 
 class RoPE(nn.Module):
@@ -73,10 +73,10 @@ class TrainState(train_state.TrainState):
         return self.replace(step=self.step + 1, params=params, opt_state=opt_state, **kwargs)
 
 
-def _norm(layer: Any, centre: bool, stock: Callable[..., Any], x: Any, mask: Any, residual: Any) -> Any:
+def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual: Any, centre: bool) -> Any:
     x = jnp.asarray(x)
-    if not layers.takes(layer, centre, x, mask):
-        return layers.with_flax(stock, x, residual, mask)
+    if not layers.takes(layer, x, mask=mask, centre=centre):
+        return layers.with_flax(stock, x, residual=residual, mask=mask)
 
     def param(name: str, wanted: bool) -> Any:
         if not wanted:
@@ -84,4 +84,4 @@ def _norm(layer: Any, centre: bool, stock: Callable[..., Any], x: Any, mask: Any
         return layer.param(name, getattr(layer, f"{name}_init"), layers.feature_shape(layer, x), layer.param_dtype)
 
     scale, bias = param("scale", layer.use_scale), param("bias", centre and layer.use_bias)
-    return layers.normalise(layer, centre, x, residual, scale, bias)
+    return layers.normalise(layer, x, residual=residual, scale=scale, bias=bias, centre=centre)

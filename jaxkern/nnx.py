@@ -33,14 +33,14 @@ class LayerNorm(nnx.LayerNorm):
         self.use_fast_variance = False  # So that flax's own code, where it runs, is stable too.
 
     def __call__(self, x: Any, *, mask: jax.Array | None = None, residual: jax.Array | None = None) -> Any:
-        return _norm(self, True, super().__call__, x, mask, residual)
+        return _norm(self, super().__call__, x, mask=mask, residual=residual, centre=True)
 
 
 class RMSNorm(nnx.RMSNorm):
     """`flax.nnx.RMSNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`."""
 
     def __call__(self, x: Any, mask: jax.Array | None = None, *, residual: jax.Array | None = None) -> Any:
-        return _norm(self, False, super().__call__, x, mask, residual)
+        return _norm(self, super().__call__, x, mask=mask, residual=residual, centre=False)
 
 
 class RoPE(nnx.RoPE):
@@ -101,11 +101,13 @@ class Optimizer(nnx.Optimizer):
         return jax.tree.map(jnp.subtract, new, old)
 
 
-def _norm(layer: Any, centre: bool, stock: Callable[..., Any], x: Any, mask: Any, residual: Any) -> Any:
+def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual: Any, centre: bool) -> Any:
     x = jnp.asarray(x)
-    if not layers.takes(layer, centre, x, mask):
-        return layers.with_flax(stock, x, residual, mask)
-    params = [None if param is None else param[...] for param in [layer.scale, *([layer.bias] if centre else [])]]
+    if not layers.takes(layer, x, mask=mask, centre=centre):
+        return layers.with_flax(stock, x, residual=residual, mask=mask)
+    variables = {"scale": layer.scale} | ({"bias": layer.bias} if centre else {})
+    params = {name: None if variable is None else variable[...] for name, variable in variables.items()}
     if layer.promote_dtype is not dtypes.promote_dtype:  # The default only casts, which the kernel does on the fly.
-        x, *params = layer.promote_dtype((x, *params), dtype=layer.dtype)
-    return layers.normalise(layer, centre, x, residual, params[0], params[1] if centre else None)
+        x, *promoted = layer.promote_dtype((x, *params.values()), dtype=layer.dtype)
+        params = dict(zip(params, promoted, strict=True))
+    return layers.normalise(layer, x, residual=residual, centre=centre, **params)

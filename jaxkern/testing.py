@@ -49,13 +49,14 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
         expected, pullback = jax.vjp(lambda exact: getattr(reference, name)(**others | exact), exact)
         (expected_gradients,) = pullback(jax.tree.map(_float64, cotangents))
 
-    loose = name in ("softmax", "log_softmax", "cross_entropy", "col_sum")
+    # A gradient is a sum over rows if its argument, such as a scale or a table, serves many of them.
+    shape_of_rows = max([*inputs.values(), *jax.tree.leaves(results)], key=lambda x: (x.ndim, x.size)).shape
+    is_softmax = name in ("softmax", "log_softmax", "cross_entropy")
     for i, (got, want) in enumerate(zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True)):
-        _assert_close(f"{name}: result {i}", got, want, loose)
+        _assert_close(f"{name}: result {i}", got, want, summed=is_softmax or name == "col_sum")
     for key, got in gradients.items():
-        _assert_close(
-            f"{name}: the gradient of {key}", got, expected_gradients[key], loose or key not in ("x", "residual")
-        )
+        summed = is_softmax or got.shape != shape_of_rows
+        _assert_close(f"{name}: the gradient of {key}", got, expected_gradients[key], summed=summed)
 
 
 def _is_float_array(value: Any) -> bool:
@@ -66,8 +67,8 @@ def _float64(x: Any) -> np.ndarray:
     return np.asarray(x).astype(np.float64)
 
 
-def _assert_close(what: str, got: jax.Array, want: Any, loose: bool) -> None:
-    tolerance = 1e-5 if loose and got.dtype == jnp.float32 else _TOLERANCES[got.dtype.name]
+def _assert_close(what: str, got: jax.Array, want: Any, *, summed: bool) -> None:
+    tolerance = 1e-5 if summed and got.dtype == jnp.float32 else _TOLERANCES[got.dtype.name]
     actual, want = _float64(got), _float64(want)
     finite = np.isfinite(want)
     if actual.shape != want.shape or not np.array_equal(actual[~finite], want[~finite], equal_nan=True):

@@ -30,13 +30,19 @@ def is_float(x):
     return jnp.issubdtype(x.dtype, jnp.floating)
 
 
+def relative_error(got, want):
+    got, want = (np.asarray(x).astype(np.complex128) for x in (got, want))
+    return np.linalg.norm(got - want) / (np.linalg.norm(want) or 1)
+
+
 def assert_close(got, want, tolerance=None, summed=False):
     """Each leaf's relative L2 error is within its dtype's tolerance."""
     for i, (a, b) in enumerate(zip(jax.tree.leaves(got), jax.tree.leaves(want), strict=True)):
         assert a.shape == np.shape(b)
-        limit = tolerance or (1e-5 if summed and a.dtype == F32 else TOLERANCES[a.dtype.name])
-        a, b = (np.asarray(x).astype(np.complex128) for x in (a, b))
-        error = np.linalg.norm(a - b) / (np.linalg.norm(b) or 1)
+        limit, error = (
+            tolerance or (1e-5 if summed and a.dtype == F32 else TOLERANCES[a.dtype.name]),
+            relative_error(a, b),
+        )
         assert error <= limit, f"leaf {i}: relative error {error:.2g} > {limit:g}"
 
 
@@ -63,12 +69,23 @@ def cotangents_for(f, args):
     return structure.unflatten(normal(100 + i, y.shape, y.dtype) for i, y in enumerate(shapes))
 
 
-def assert_matches_oracle(f, oracle, *args, tolerance=None):
-    """Values and gradients, against `oracle` in float64."""
+def assert_matches_oracle(f, oracle, *args, tolerance=None, products=False):
+    """Values and gradients, against `oracle` in float64.
+
+    Products round their 16-bit operands, so with them `f` may err 1.25 times as much as `oracle` in the same dtypes.
+    """
     cotangents = cotangents_for(f, args)
     results, gradients = jax.jit(with_gradients(f))(args, cotangents)
     with jax.enable_x64(), jax.default_device(jax.devices("cpu")[0]):
         expected, expected_gradients = jax.jit(with_gradients(oracle))(f64(args), f64(cotangents))
+    if products and args[0].dtype != F32:
+        plain = jax.jit(with_gradients(oracle))(args, cotangents)
+        for got, rival, want in zip(
+            *map(jax.tree.leaves, [(results, gradients), plain, (expected, expected_gradients)]), strict=True
+        ):
+            assert got.dtype == rival.dtype
+            assert_close(got, want, 1.25 * relative_error(rival, want))
+        return
     assert_close(results, expected, tolerance)
     for got, want, x in zip(gradients, expected_gradients, filter(is_float, args), strict=True):
         assert got.dtype == x.dtype

@@ -1,6 +1,8 @@
 """What the benchmarks need to be right and can be checked without a GPU."""
 
 import copy
+import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -8,7 +10,7 @@ import numpy as np
 import pytest
 
 from benchmarks import case, harness, models, sweep
-from tests.support import assert_close, normal
+from tests.support import assert_close, cuda_kernels, normal
 
 
 def test_results_keep_their_cases_order_even_if_the_cases_hold_arrays(monkeypatch):
@@ -17,10 +19,18 @@ def test_results_keep_their_cases_order_even_if_the_cases_hold_arrays(monkeypatc
 
     monkeypatch.setattr(harness, "_run_pool", pool)
     kernels = sweep.kernels("cross_entropy", 32000, "bfloat16")
-    cases = [sweep.Sweep("cross_entropy", name, kernel, tuple(rest)) for name, (kernel, *rest) in kernels.items()]
+    cases = [sweep.Sweep("cross_entropy", name, *each) for name, each in kernels.items()]
     assert any(isinstance(x, np.ndarray) for x in cases[0].operands)
     labels = [[each["label"] for each in run["cases"]] for run in harness.run(cases, jobs=2)]
     assert labels == [["backward"], ["forward", "backward"]]
+
+
+@pytest.mark.parametrize("op", [*sweep.ON_CHIP, *sweep.SPLIT])
+def test_the_sweep_builds_every_kernel(op):
+    for name, (kernel, operands) in sweep.kernels(op, 128, "bfloat16").items():
+        planned = dataclasses.replace(kernel, plan=next(sweep.candidates(op, 128, "bfloat16", op in sweep.SPLIT)))
+        assert len(cuda_kernels(functools.partial(planned, "mosaic"), operands)) == 1
+        assert sweep.Sweep(op, name, kernel, operands).bytes > 1e8
 
 
 def test_an_overwriting_contender_runs_again_and_spares_the_shared_inputs():

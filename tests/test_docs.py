@@ -13,7 +13,7 @@ import pytest
 
 import jaxkern
 import jaxkern.reference
-from benchmarks import report
+from benchmarks import report, saved
 
 ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
@@ -49,7 +49,7 @@ def test_each_reference_has_its_ops_arguments():
 
 
 def test_the_performance_page_shows_the_saved_results():
-    assert report.fill(report.PAGE.read_text(), report.load()) == report.PAGE.read_text()
+    assert report.fill(report.PAGE.read_text(), saved.load()) == report.PAGE.read_text()
 
 
 def test_benchmarks_say_when_there_is_no_gpu(monkeypatch):

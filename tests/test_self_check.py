@@ -27,6 +27,16 @@ def test_wrong_values_and_wrong_gradients_are_caught():
         assert_matches_reference(print)
 
 
+def test_a_gradients_tolerance_goes_by_whether_it_is_a_sum():
+    def off_by_5e_6(x, scale):
+        return jk.rms_norm(x, scale + 5e-6 * (scale - jax.lax.stop_gradient(scale)))
+
+    op, x, scale = functools.wraps(jk.rms_norm)(off_by_5e_6), normal(0, (4, 64)), normal(1, 64)
+    assert_matches_reference(op, x, scale)
+    with pytest.raises(AssertionError, match=r"the gradient of scale .* allows 2e-06"):
+        assert_matches_reference(op, x[0], scale)
+
+
 def test_mixed_dtypes_and_keywords():
     x = normal(0, (4, 64), BF16)
     assert_matches_reference(jk.add_layer_norm, x, x[::-1], bias=normal(1, 64), dtype="float32", backend="interpret")

@@ -25,6 +25,7 @@ class Op:
     """`arguments` has a letter for each argument.
 
     x: rows. v: a vector of columns. p: positions. l: labels. q: eight columns packed in a word. t: a table.
+    m: a square matrix, which makes the op one with a product.
     """
 
     name: str
@@ -38,12 +39,14 @@ class Op:
         def make(i, kind):
             if limit := {"p": TABLE_LEN, "l": shape[-1], "q": 2**31}.get(kind):
                 return np.random.default_rng(seed + i).integers(0, limit, self.shape_of(kind, shape), np.int32)
+            if kind == "m":
+                return normal(seed + i, self.shape_of(kind, shape)) / shape[-1] ** 0.5
             return normal(seed + i, self.shape_of(kind, shape), dtype if kind == "x" else F32)
 
         return tuple(make(i, kind) for i, kind in enumerate(self.arguments))
 
     def abstract_inputs(self, dtype, shape):
-        dtypes = {"x": dtype, "v": F32, "t": F32}
+        dtypes = {"x": dtype, "v": F32, "t": F32, "m": F32}
         return tuple(jax.ShapeDtypeStruct(self.shape_of(k, shape), dtypes.get(k, jnp.int32)) for k in self.arguments)
 
     @staticmethod
@@ -53,6 +56,7 @@ class Op:
             {
                 "x": shape,
                 "v": [width],
+                "m": [width, width],
                 "p": rows[:-1],
                 "l": rows,
                 "q": [*rows, width // 8],
@@ -73,7 +77,7 @@ class Op:
 
     @property
     def batch_axes(self):
-        return tuple(None if kind in "vt" else 0 for kind in self.arguments)
+        return tuple(None if kind in "vtm" else 0 for kind in self.arguments)
 
     def as_layer(self, x, *rest):
         """The op, with a result of x's shape."""
@@ -83,7 +87,11 @@ class Op:
     def assert_matches_oracle(self, dtype, shape):
         tolerance = self.float32_tolerance if dtype == F32 else None
         support.assert_matches_oracle(
-            self.call, functools.partial(self.oracle, dtype), *self.inputs(dtype, shape), tolerance=tolerance
+            self.call,
+            functools.partial(self.oracle, dtype),
+            *self.inputs(dtype, shape),
+            tolerance=tolerance,
+            products="m" in self.arguments,
         )
 
 
@@ -102,6 +110,14 @@ def adamw_step(param, g, mu, root_nu):
     return param, moments.mu, moments.nu
 
 
+def projected(norm, x, scale, matrix):
+    """A norm and a product, which holds the suite to ops with matrices."""
+    sharding = jax.typeof(x).sharding
+    out_sharding = sharding if sharding.mesh.explicit_axes else None
+    y = norm(x, scale).astype(x.dtype)
+    return jnp.einsum("...i,ij->...j", y, matrix.astype(x.dtype), precision="highest", out_sharding=out_sharding)
+
+
 def untyped(oracle, *first, **options):
     return lambda dtype, *args: oracle(*first, *args, **options)
 
@@ -117,6 +133,7 @@ OPS = [
     Op("rms_norm", jk.rms_norm, "xv", untyped(support.norm_oracle, False), passes("rms_norm")),
     Op("add_layer_norm", jk.add_layer_norm, "xxvv", functools.partial(support.add_norm_oracle, True), passes("layer_norm")),
     Op("add_rms_norm", jk.add_rms_norm, "xxv", functools.partial(support.add_norm_oracle, False), passes("rms_norm")),
+    Op("projected", functools.partial(projected, jk.rms_norm), "xvm", untyped(projected, functools.partial(support.norm_oracle, False)), passes("rms_norm")),
     Op("rope", jk.rope, "xp", untyped(support.rope_oracle), ("rope", "rope")),
     Op("rope_partial", lambda x: jk.rope(x, config=jk.RopeConfig(**PARTIAL)), "x", untyped(support.rope_oracle, **PARTIAL), ("rope", "rope")),
     Op("apply_rope", jk.apply_rope, "xttp", lambda _, x, c, s, p: support.table_oracle(x, c[p], s[p]), ("rope", "rope")),

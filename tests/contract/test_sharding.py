@@ -7,6 +7,7 @@ shapes that each launch was given. One test runs the real kernel bodies on an Ex
 
 import functools
 import itertools
+import math
 import re
 
 import jax
@@ -16,9 +17,9 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
 import jaxkern.reference
-from jaxkern._runtime import kernel, primitive
+from jaxkern._core import kernel, primitive
 from tests import support
-from tests.contract.ops import SHAPE, every_op, every_rowwise_op
+from tests.contract.ops import OPS, SHAPE, every_op, every_rowwise_op
 from tests.support import assert_close, make_mesh
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -31,19 +32,22 @@ _cache_key, _keys = jax.make_user_context(None), itertools.count()
 @pytest.fixture
 def launches(monkeypatch):
     """The shape of the first operand that each device is given. For AWQ, which takes its scales second, theirs."""
-    shapes, run_groups = [], primitive._run_groups
+    shapes, launch_vmapped = [], primitive._launch_vmapped
 
-    def record(self, target, groups, *operands):
-        is_awq = type(self).__name__ == "Dequantize"
-        shapes.append((*operands[1].shape[:-2], operands[1].shape[-2] * 8) if is_awq else operands[0].shape)
-        return run_groups(self, target, groups, *operands)
+    def record(self, target, vmap_axes, operands):
+        if hasattr(operands, "scales"):
+            shapes.append((*operands.scales.shape[:-2], operands.scales.shape[-2] * 8))
+        else:
+            shapes.append(jax.tree.leaves(operands)[0].shape)
+        return launch_vmapped(self, target, vmap_axes, operands)
 
-    def run(self, target, *operands):
-        return self.reference(*operands)
+    def subclasses(kind):
+        return [each for direct in kind.__subclasses__() for each in (direct, *subclasses(direct))]
 
-    monkeypatch.setattr(primitive, "_run_groups", record)
-    for kind in kernel.Kernel.__subclasses__():
-        monkeypatch.setattr(kind, "run", run)
+    monkeypatch.setattr(primitive, "_launch_vmapped", record)
+    for kind in subclasses(kernel.Kernel):
+        if "launch" in vars(kind) and kind.__module__.startswith("jaxkern"):
+            monkeypatch.setattr(kind, "launch", lambda self, target, operands: self.reference(operands))
     with _cache_key(next(_keys)), jk.use_backend("mosaic"):  # Keeps these traces out of other tests' caches.
         yield shapes
 
@@ -68,13 +72,21 @@ def run_sharded(op, mesh, axes, f=None, shape=SHAPE):
     return compiled.as_text()
 
 
+def assert_gathers_no_rows(op, text):
+    """Only a learned table's gradient may gather anything: a row of each table, and a position, for each token."""
+    allowed = SHAPE[0] * SHAPE[1] * SHAPE[3] if "t" in op.arguments else 0
+    for result, *_ in re.findall(r"= (.*)" + GATHERS, text):
+        sizes = [math.prod(map(int, dims.split(","))) for dims in re.findall(r"\[([\d,]+)\]", result)]
+        assert max(sizes) <= allowed, result
+
+
 def assert_local(op, text):
-    """Nothing is gathered, and each parameter's gradient is summed once."""
-    if "t" in op.arguments:  # A learned table's gradient sorts tokens from all devices.
-        return
-    assert not re.findall(GATHERS, text)
-    summed = re.findall(r"= (.*) all-reduce(?:-start)?\(", text)
-    assert sum(result.count("f32[") for result in summed) == op.arguments.count("v") + (op.name == "col_sum")
+    """No row is gathered, and each parameter's gradient is summed once."""
+    assert_gathers_no_rows(op, text)
+    summed = re.findall(r"f32\[[\d,]*\]", " ".join(re.findall(r"= (.*) all-reduce(?:-start)?\(", text)))
+    vectors = op.arguments.count("v") + (op.name == "col_sum")
+    assert summed.count(f"f32[{SHAPE[-1]}]") == vectors
+    assert len(summed) == vectors or set(op.arguments) & set("tm")  # XLA sums those gradients as it likes.
 
 
 @every_op
@@ -93,13 +105,12 @@ def test_rows_stay_sharded(op, launches, kind, axes, local):
     assert launches[-len(op.kernels) :] == [local] * len(op.kernels)
 
 
+@pytest.mark.parametrize("op", [op for op in OPS if "t" in op.arguments], ids=lambda op: op.name)
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
-def test_fixed_tables_gather_nothing(launches, kind):
-    mesh = make_mesh(kind, kind)
-    x = jax.device_put(support.normal(0, SHAPE), NamedSharding(mesh, jax.P("a", "b")))
-    table = support.normal(1, (6, 32))
-    f = jax.jit(jax.value_and_grad(lambda x: (jk.apply_rope(x, table, table) ** 2).sum()))
-    assert not re.findall(GATHERS, f.lower(x).compile().as_text())
+def test_fixed_tables_gather_nothing(op, launches, kind):
+    shardings = tuple(NamedSharding(make_mesh(kind, kind), spec) for spec in op.specs("a", "b"))
+    f = jax.jit(jax.value_and_grad(lambda *args: (op.call(*args) ** 2).sum()))
+    assert not re.findall(GATHERS, f.lower(*jax.device_put(op.inputs(), shardings)).compile().as_text())
     assert launches[-1] == (2, 3, 2, 64)
 
 
@@ -130,7 +141,7 @@ def test_under_pmap(op, launches):
 @pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
 def test_vmap_over_a_sharded_axis(op, launches, kind):
     text = run_sharded(op, make_mesh(kind, kind), ("a", "b"), jax.vmap(op.call, op.batch_axes))
-    assert "t" in op.arguments or not re.findall(GATHERS, text)
+    assert_gathers_no_rows(op, text)
     assert launches[-1] == (2, 3, 2, 64)
 
 

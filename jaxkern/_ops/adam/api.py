@@ -8,10 +8,10 @@ import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern._core.backend import Backend
 from jaxkern._ops.adam import chains, clipping
 from jaxkern._ops.adam.host import HostAdam
 from jaxkern._ops.adam.transformation import Adam, OnePassUpdate, as_optax, is_scaled, step_with
-from jaxkern._runtime.backend import Backend
 
 
 def scale_by_adam(

@@ -1,11 +1,52 @@
-"""Clipping by the global norm, as a factor that Adam's own pass applies."""
+"""The gradients' global norm, and clipping by it as a factor that Adam's own pass applies."""
 
+import functools
 import inspect
+import warnings
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 import optax
+from jax import lax
+
+from jaxkern._core import partition, precision
+from jaxkern._core.backend import Backend
+from jaxkern._ops.adam import launches, reference
+from jaxkern._ops.adam.kernels import NormOperands, SumOfSquares, size
+
+
+def norm(backend: Backend | None, gradients: Sequence[jax.Array], scale: jax.Array) -> jax.Array:
+    """The norm of `scale` times all of `gradients`, in `scale`'s dtype. Inside a `shard_map`, of all their shards."""
+    _warn_if_shards_are_unknown()
+    norms = []
+    keys = [(g.dtype, partition.varying_axes(g)) for g in gradients]
+    totals: dict[Any, jax.Array] = {}
+    for (dtype, varying), members in launches.batches(keys, list(map(size, gradients))):
+        work = jnp.finfo(precision.working(dtype)).dtype
+        operands = NormOperands(tuple(gradients[i] for i in members), scale=scale.astype(work)[None])
+        sums = SumOfSquares().apply(operands, backend)
+        sums = lax.psum(sums, tuple(sorted(varying))) if varying else sums
+        totals[work] = totals[work] + sums if work in totals else sums
+    for work, (plain, shrunk) in totals.items():
+        overflows = (plain == jnp.inf) & (shrunk < jnp.inf)
+        root = reference.sqrt(jnp.where(overflows, shrunk, plain))
+        # A norm beyond the dtype's range saturates, so that finite gradients never give an infinite one.
+        root = jnp.where(overflows, jnp.minimum(root * (1 / reference.shrink(work)), jnp.finfo(work).max), root)
+        norms.append(root.astype(scale.dtype))
+    return functools.reduce(jnp.hypot, norms) if norms else jnp.zeros_like(scale)
+
+
+def _warn_if_shards_are_unknown() -> None:
+    mesh = jax.sharding.get_abstract_mesh()
+    axes = [axis for axis in mesh.manual_axes if mesh.shape[axis] > 1]
+    if axes and not partition.varying_axes(lax.axis_index(axes[0])):
+        warnings.warn(
+            "under pmap, or shard_map with check_vma=False, each device takes the norm of its own gradients. "
+            "That is right if they are replicated. If they are shards, use shard_map with check_vma=True.",
+            stacklevel=2,
+        )
 
 
 def factor(norm: jax.Array, limit: jax.Array) -> jax.Array:

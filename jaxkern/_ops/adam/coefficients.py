@@ -6,14 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern._core import checks
 from jaxkern._ops.adam import reference
 from jaxkern._ops.adam.reference import Coefficients
 from jaxkern._ops.adam.settings import NO_LINK, Settings
-from jaxkern._runtime import checks
 
 
 def at_step(
-    settings: Settings, count: jax.Array, link_states: list[Any], gradient_scale: jax.Array, skip: Any
+    settings: Settings, count: jax.Array, link_states: list[Any], gradient_scale: jax.Array, skip_step: Any
 ) -> Coefficients:
     """`count` is the number of steps already taken."""
 
@@ -47,7 +47,7 @@ def at_step(
         eps_root=settings.eps_root,
         weight_decay=scheduled("weight_decay", 0.0),
         step_size=-scheduled("learning_rate", -1.0),
-        skip=skip,
+        skip_step=skip_step,
         # By the Cauchy-Schwarz inequality, with a margin of 4 for rounding.
         least_nu_ratio=nu_rate * jnp.maximum(b2 - b1 * b1, 0) / (4 * mu_rate * mu_rate),
         steady_nu_ratio=warmed_up(nu_rate, 0) / jnp.square(warmed_up(mu_rate, 0)),

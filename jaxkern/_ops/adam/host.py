@@ -9,11 +9,11 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._ops.adam import donation, launches
+from jaxkern._core.backend import requested
+from jaxkern._ops.adam import clipping, donation, launches
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.state import Pieces, mismatch
 from jaxkern._ops.adam.transformation import Adam
-from jaxkern._runtime.backend import requested
 
 # Elements in a piece. Three pieces are on the GPU at once: arriving, stepping and leaving.
 # Saved state has this layout, so a change needs a migration.
@@ -41,7 +41,7 @@ class HostAdam(Adam):
             )
 
     def _norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
-        return self._launch(launches.norm, gradients, scale)
+        return self._launch(clipping.norm, gradients, scale)
 
     def _launch(self, launch: Callable[..., Any], *args: Any, after: Any = None) -> Any:
         """`launch(backend, *args)`.
@@ -58,7 +58,7 @@ class HostAdam(Adam):
         self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: jax.Array | None
     ) -> list[Leaf]:
         c = c._replace(step_size=donation.pair_by_memory(c.step_size))
-        # A job is one piece of one leaf. Neighbours of equal size keep both directions of the link equally busy.
+        # A job is one piece of one leaf. Sorted by size, the jobs keep both directions of the PCIe link equally busy.
         cuts = [_cuts(leaf.gradient.shape) for leaf in leaves]
         jobs = [(i, k) for i in range(len(leaves)) for k in range(len(cuts[i]))]
         state: dict[Any, dict[str, Any]] = {
@@ -75,7 +75,7 @@ class HostAdam(Adam):
             # Tied to the state's arrival, or XLA would copy out every piece's rows at the start.
             state[i, k], param, gradient = lax.optimization_barrier((state[i, k], params[i], leaves[i].gradient))
             piece = Leaf(_rows(param, rows), _rows(gradient, rows), **{"master": None} | state[i, k])
-            salt = None if salts is None else salts[i : i + 1] + 3 * k  # A piece uses three in a row.
+            salt = None if salts is None else salts[i : i + 1] + 3 * k  # A piece uses three consecutive salts.
             own = Coefficients(*(_rows(x, rows) if x.ndim else x for x in c.broadcast_to(gradient.shape)))
 
             def launch(backend: Any, c: Coefficients, piece: Leaf, salt: Any) -> Leaf:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._runtime import precision
+from jaxkern._core import precision
 
 _FLOAT16 = jnp.finfo(jnp.float16)
 
@@ -26,7 +26,7 @@ class Coefficients(NamedTuple):
     eps_root: Any
     weight_decay: Any
     step_size: Any  # Minus the learning rate.
-    skip: Any  # Positive to leave everything as it is.
+    skip_step: Any  # Positive to leave everything as it is.
     least_nu_ratio: Any  # No history of gradients leaves the old nu / mu**2 this low.
     steady_nu_ratio: Any  # A constant gradient leaves this ratio.
 
@@ -52,7 +52,7 @@ class Options:
     Attributes:
         apply: Return new parameters. Otherwise return updates, as optax does.
         decay: Apply weight decay.
-        may_skip: Heed `Coefficients.skip`.
+        may_skip: Heed `Coefficients.skip_step`.
         stochastic: Round bfloat16 results stochastically.
         default_dtypes: The user chose neither moment's dtype.
     """
@@ -84,7 +84,7 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
         return (x if jnp.iscomplexobj(like) else x.real).astype(like.dtype)
 
     def unless_skipped(new: Any, old: Any) -> Any:
-        return jnp.where(c.skip > 0, old, new) if options.may_skip and new is not None else new
+        return jnp.where(c.skip_step > 0, old, new) if options.may_skip and new is not None else new
 
     k = Coefficients(*map(widen, c))
     param, gradient, mu, nu, master = map(widen, leaf)

@@ -12,9 +12,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._runtime import backend as backends
-from jaxkern._runtime import checks
-from jaxkern._runtime.backend import Backend
+from jaxkern._core import backend as backends
+from jaxkern._core import checks
+from jaxkern._core.backend import Backend
 
 
 class _Absent(enum.Enum):  # An enum, because its members stay themselves when they are copied or pickled.

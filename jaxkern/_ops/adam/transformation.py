@@ -10,11 +10,11 @@ import jax
 import jax.numpy as jnp
 import optax
 
+from jaxkern._core import checks
 from jaxkern._ops.adam import chains, clipping, coefficients, launches, trees
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
 from jaxkern._ops.adam.state import ExtraState, Pieces, mismatch, pack, unpack
-from jaxkern._runtime import checks
 
 
 class Adam(Settings):
@@ -75,8 +75,8 @@ class Adam(Settings):
                 )
 
         scale, norm = self._gradient_scale([old[i].gradient for i in live], loss_scale, clip_first)
-        skip = ~jnp.isfinite(norm) if self.skip_nonfinite else False
-        c = coefficients.at_step(self, moments.count, link_states, scale, skip)
+        skip_step = ~jnp.isfinite(norm) if self.skip_nonfinite else False
+        c = coefficients.at_step(self, moments.count, link_states, scale, skip_step)
         for i in live if any(x.ndim for x in c) else ():
             coefficients.check_broadcasts(c, paths[i], old[i].gradient.shape)
         salts = coefficients.salts(self.seed, moments.count, live) if self.stochastic_rounding else None
@@ -88,11 +88,11 @@ class Adam(Settings):
         result = Leaf(*(structure.unflatten(leaf[field] for leaf in new) for field in range(len(Leaf._fields))))
 
         def advance(count: jax.Array) -> jax.Array:
-            return jnp.where(skip, count, optax.safe_increment(count))
+            return jnp.where(skip_step, count, optax.safe_increment(count))
 
         extra = ExtraState(
             grad_norm=norm.astype(jnp.float32) if self.needs_norm else None,
-            skipped_steps=extra.skipped_steps + jnp.int32(skip) if self.skip_nonfinite else None,
+            skipped_steps=extra.skipped_steps + jnp.int32(skip_step) if self.skip_nonfinite else None,
             master=result.master if self.master_weights else None,
         )
         moments = optax.ScaleByAdamState(advance(moments.count), result.mu, result.nu)
@@ -128,7 +128,7 @@ class Adam(Settings):
         return launches.step(options, self.backend, c, leaves, decay, salts)
 
     def _norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
-        return launches.norm(self.backend, gradients, scale)
+        return clipping.norm(self.backend, gradients, scale)
 
     def _links(self) -> list[optax.GradientTransformation]:
         """optax's own transformation for each of `links`. Their states hold only schedules' counts."""

@@ -3,10 +3,9 @@
 import jax
 from jax.typing import ArrayLike
 
+from jaxkern._core.backend import Backend
 from jaxkern._ops.awq import reference
 from jaxkern._ops.awq.kernels import Dequantize
-from jaxkern._runtime import mosaic
-from jaxkern._runtime.backend import Backend
 
 
 def dequantize_awq(
@@ -25,6 +24,4 @@ def dequantize_awq(
     >>> jk.dequantize_awq(jnp.array([[0x75316420]]), jnp.full((1, 8), 0.5), jnp.array([[0x11111111]])).tolist()
     [[-0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0]]
     """
-    operands = reference.checked(qweight, scales, qzeros)
-    mode, aligned = Dequantize().prepare("dequantize_awq", backend, operands, mosaic.dtype_obstacle(operands[1].dtype))
-    return reference.as_matrix(Dequantize()(mode, *aligned)[0])
+    return reference.as_matrix(Dequantize().apply(reference.checked(qweight, scales, qzeros), backend))

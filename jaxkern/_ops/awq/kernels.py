@@ -7,48 +7,58 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._core.op import Op
+from jaxkern._core.signature import Signature
+from jaxkern._engines.rows.tiles import ColumnRange, Tile
+from jaxkern._gpu import inline
+from jaxkern._gpu.card import WARPGROUP, Target
+from jaxkern._gpu.launch import Ref, launch
 from jaxkern._ops.awq import reference
-from jaxkern._runtime import inline, mosaic
-from jaxkern._runtime.kernel import Kernel
-from jaxkern._runtime.mosaic import WARPGROUP, Ref, Target
-from jaxkern._runtime.tiles import Tile, Window
+from jaxkern._ops.awq.reference import Operands
+
+_ROWS_PER_THREAD = 8  # At most. A tile must lie within one group of rows.
 
 
 @dataclasses.dataclass(frozen=True)
-class Dequantize(Kernel):
-    """Takes what `reference.checked` returns. A thread has up to `depth` rows, and a tile lies in one group."""
+class Dequantize(Op):
+    def name(self, operands: Operands) -> str:
+        return "dequantize_awq"
 
-    depth: int = 8
+    def signature(self, operands: Operands) -> Signature:
+        axes = Operands(qweight="groups rows words", scales="groups words Eight", qzeros="groups words")
+        return Signature(axes, results="groups rows words Eight")
 
-    def signature(self, qweight: jax.Array, scales: jax.Array, qzeros: jax.Array) -> str:
-        return "groups rows words, groups words Eight, groups words -> groups rows words Eight"
+    def reference(self, operands: Operands) -> jax.Array:
+        return reference.dequantize(operands)
 
-    def reference(self, qweight: jax.Array, scales: jax.Array, qzeros: jax.Array) -> list[jax.Array]:
-        return [reference.dequantize(qweight, scales, qzeros)]
+    def launch(self, target: Target, operands: Operands) -> jax.Array:
+        groups, size, words = operands.qweight.shape
+        threads_per_row = math.gcd(words, WARPGROUP)
+        thread_rows = math.gcd(size, WARPGROUP // threads_per_row)
+        tile_rows, tiles_across = math.gcd(size, thread_rows * _ROWS_PER_THREAD), words // threads_per_row
 
-    def run(self, target: Target, qweight: jax.Array, scales: jax.Array, qzeros: jax.Array) -> list[jax.Array]:
-        groups, size, words = qweight.shape
-        lanes = math.gcd(words, WARPGROUP)
-        spread = math.gcd(size, WARPGROUP // lanes)
-        height, across = math.gcd(size, spread * self.depth), words // lanes
-
-        def body(qweight: Ref, scales: Ref, qzeros: Ref, out: Ref) -> None:
-            down, right = (f(lax.axis_index("block"), jnp.int32(across)) for f in (lax.div, lax.rem))
-            row = down * height
+        def body(refs: Operands, out: Ref) -> None:
+            down, right = (f(lax.axis_index("cluster"), jnp.int32(tiles_across)) for f in (lax.div, lax.rem))
+            row = down * tile_rows
             group = lax.div(row, jnp.int32(size))
-            packed, tile = (
-                Tile(height, spread, lanes, vec, (Window(right * lanes * vec, (right + 1) * lanes * vec, 1, False),))
-                for vec in (1, 8)
-            )
+
+            def tile_of(vector_length: int) -> Tile:
+                start, stop = (each * threads_per_row * vector_length for each in (right, right + 1))
+                columns = ColumnRange(start, stop, chunks=1, ragged=False)
+                return Tile(tile_rows, thread_rows, threads_per_row, vector_length, (columns,))
 
             def nibbles(word: jax.Array) -> jax.Array:
                 return reference.nibble(inline.repeat(target, word, packed.layout, tile.layout), tile.column_index())
 
-            steps = nibbles(packed.load(qweight, row)) - nibbles(packed.load_columns(qzeros.at[group]))
-            tile.store(out, row, steps.astype(jnp.float32) * tile.load_columns(scales.at[group]).astype(jnp.float32))
+            packed, tile = tile_of(1), tile_of(8)
+            steps = nibbles(packed.load(refs.qweight, row)) - nibbles(packed.load_columns(refs.qzeros.at[group]))
+            weights = steps.astype(jnp.float32) * tile.load_columns(refs.scales.at[group]).astype(jnp.float32)
+            tile.store(out, row, weights)
 
-        out_type = jax.ShapeDtypeStruct((groups * size, 8 * words), scales.dtype)
-        launch = mosaic.launch(
-            body, target, name="dequantize_awq", blocks=groups * size // height * across, out_type=out_type
+        out_type = jax.ShapeDtypeStruct((groups * size, 8 * words), operands.scales.dtype)
+        blocks = groups * size // tile_rows * tiles_across
+        kernel = launch(body, target, name="dequantize_awq", clusters=blocks, out_type=out_type)
+        flat = operands._replace(
+            qweight=operands.qweight.reshape(-1, words), scales=operands.scales.reshape(groups, -1)
         )
-        return [launch(qweight.reshape(-1, words), scales.reshape(groups, -1), qzeros).reshape(groups, size, words, 8)]
+        return kernel(flat).reshape(groups, size, words, 8)

@@ -1,19 +1,23 @@
 """AWQ dequantisation in plain jnp, and the argument checks that every backend shares."""
 
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._runtime import checks, precision
+from jaxkern._core import checks, precision
 
 
-def checked(qweight: Any, scales: Any, qzeros: Any) -> tuple[jax.Array, jax.Array, jax.Array]:
-    """The arguments as `(groups, group size, words)`, `(groups, words, 8)` and `(groups, words)`.
+class Operands(NamedTuple):
+    """The arguments in shapes that have their axes in common, so that a sharding of one carries over to the others."""
 
-    In these shapes the three share their axes, so a sharding of one carries over to the others.
-    """
+    qweight: Any  # (groups, group size, words)
+    scales: Any  # (groups, words, 8)
+    qzeros: Any  # (groups, words)
+
+
+def checked(qweight: Any, scales: Any, qzeros: Any) -> Operands:
     qweight, scales, qzeros = (
         checks.array("qweight", qweight),
         checks.floats("scales", scales),
@@ -33,7 +37,8 @@ def checked(qweight: Any, scales: Any, qzeros: Any) -> tuple[jax.Array, jax.Arra
         )
     if qzeros.shape != (groups, words):
         raise ValueError(f"qzeros must have shape {(groups, words)} to match scales; got shape {qzeros.shape}")
-    return qweight.reshape(groups, rows // jax.core.max_dim(groups, 1), words), scales.reshape(groups, words, 8), qzeros
+    qweight = qweight.reshape(groups, rows // jax.core.max_dim(groups, 1), words)
+    return Operands(qweight, scales=scales.reshape(groups, words, 8), qzeros=qzeros)
 
 
 def nibble(word: jax.Array, column: jax.Array) -> jax.Array:
@@ -41,11 +46,11 @@ def nibble(word: jax.Array, column: jax.Array) -> jax.Array:
     return (word >> ((column & 1) * 16 + (column & 6) * 2)) & 15
 
 
-def dequantize(qweight: jax.Array, scales: jax.Array, qzeros: jax.Array) -> jax.Array:
-    """Takes what `checked` returns, and gives `(groups, group size, words, 8)`."""
+def dequantize(operands: Operands) -> jax.Array:
+    """The weights, as `(groups, group size, words, 8)`."""
     column = jnp.arange(8, dtype=jnp.int32).reshape(1, 1, 1, 8)
-    steps = nibble(qweight[..., None], column) - nibble(qzeros[:, None, :, None], column)
-    work = precision.working(scales.dtype)
+    steps = nibble(operands.qweight[..., None], column) - nibble(operands.qzeros[:, None, :, None], column)
+    scales, work = operands.scales, precision.working(operands.scales.dtype)
     return (steps.astype(work) * scales[:, None].astype(work)).astype(scales.dtype)
 
 
@@ -57,4 +62,4 @@ def as_matrix(weights: jax.Array) -> jax.Array:
 
 def dequantize_awq(qweight: ArrayLike, scales: ArrayLike, qzeros: ArrayLike) -> jax.Array:
     """`jaxkern.dequantize_awq` in plain jnp."""
-    return as_matrix(dequantize(*checked(qweight, scales, qzeros)))
+    return as_matrix(dequantize(checked(qweight, scales, qzeros)))

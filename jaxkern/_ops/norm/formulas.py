@@ -1,119 +1,114 @@
 """The norms' arithmetic on a tile of rows, in float32.
 
-The backward pass recomputes each row's statistics: that is cheaper than storing and loading them.
-They come from the row's moments, which are the means of `_terms`. LayerNorm takes them about a
-point near the row's mean, since `E[x²] - E[x]²` cancels otherwise.
+The backward pass recomputes each row's statistics, which is cheaper than storing and loading them.
 """
+
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.parts import ordered_sum, without_fma
 from jaxkern._ops.norm.reference import Options
-from jaxkern._runtime.axes import Maybe
-from jaxkern._runtime.rows import Rows, ordered_sum
 
 
-def forward(options: Options, rows: Rows, x: jax.Array, scale: Maybe, bias: Maybe) -> jax.Array:
-    y, *_ = _normalise(options, rows, *_moments(options, rows, x, None))
+class Moments(NamedTuple):
+    """A row's means of x, x * x, g * x and g, where g is the normalised row's cotangent. One not needed is None.
+
+    For LayerNorm, x here is the row minus `origin`, a number near its mean. `E[x²] - E[x]²` would cancel otherwise.
+    """
+
+    origin: Any = None
+    x: Any = None
+    xx: Any = None
+    gx: Any = None
+    g: Any = None
+
+
+def forward(options: Options, rows: Rows, x: jax.Array, scale: Any, bias: Any) -> jax.Array:
+    y, _ = _normalise(options, rows, *_moments(options, rows, x, g=None))
     y = _scaled(options, y, scale)
     return y if bias is None else y + bias
 
 
 def backward(
-    options: Options, rows: Rows, x: jax.Array, dy: jax.Array, scale: Maybe, *merged: jax.Array
-) -> tuple[jax.Array, list[jax.Array]]:
+    options: Options, rows: Rows, x: jax.Array, dy: jax.Array, scale: Any, merged: Moments | None = None
+) -> tuple[jax.Array, Any]:
     """Returns x's cotangent and, if there is a scale, the tile whose column sums are the scale's.
 
-    A block that has only part of each row needs `merged`, the rows' results of `merge`.
+    A block that has only a part of each row needs `merged`, the whole rows' moments from `merge`.
     """
-    wide = rows.tile.wide
+    broadcast = rows.tile.broadcast_columns
     g = _scaled(options, dy, scale)
-    if not merged:
-        x, *moments = _moments(options, rows, x, g)
-    elif options.centre:
-        x, moments = x - wide(merged[0]), list(merged[1:])
-    else:
-        moments = list(merged)
-    unit, rstd, along_unit, *mean = _normalise(options, rows, x, *moments)
+    x, moments = _moments(options, rows, x, g) if merged is None else (_minus(rows, x, merged.origin), merged)
+    normalised, rstd = _normalise(options, rows, x, moments)
+    # The mean of g * normalised.
+    projection = (moments.gx - moments.x * moments.g if options.centre else moments.gx) * rstd
     if options.centre:
-        g -= wide(*mean)
-    return (g - unit * wide(along_unit)) * wide(rstd), [] if scale is None else [dy * unit]
+        g -= broadcast(moments.g)
+    return (g - normalised * broadcast(projection)) * broadcast(rstd), None if scale is None else dy * normalised
 
 
-def part_sums(options: Options, rows: Rows, x: jax.Array, dy: jax.Array, scale: Maybe) -> list[jax.Array]:
-    """The sums of `_terms` over a part of each row. LayerNorm's follow the part's length and mean, and are about it."""
-    g = _scaled(options, dy, scale)
-    if not options.centre:
-        return rows.sums(*_terms(options, x, g))
-    (total,) = rows.sums(x)
-    length = rows.tile.lengths()
-    mean = _settled(total * (1 / length))
-    return [length, mean, *rows.sums(*_terms(options, x - rows.tile.wide(mean), g))]
+def part_sums(options: Options, rows: Rows, x: jax.Array, dy: jax.Array, scale: Any) -> dict[str, Any]:
+    """The fields of `Moments` as sums over a part of each row. LayerNorm's origin is the part's mean."""
+    g, length, mean = _scaled(options, dy, scale), None, None
+    if options.centre:
+        total, length = rows.sum(x), rows.tile.row_lengths()
+        mean = without_fma(total * (1 / length))
+    return rows.sum(_terms(options, _minus(rows, x, mean), g))._asdict() | {"length": length, "origin": mean}
 
 
-def merge(options: Options, width: int, sums: list[jax.Array]) -> list[jax.Array]:
-    """Whole rows' moments, from `part_sums` stacked by part. LayerNorm's follow the point that they are about."""
-
-    def means(*sums: jax.Array) -> list[jax.Array]:
-        return list(jnp.unstack(ordered_sum(jnp.stack(sums, axis=1)) / width))
-
-    if not options.centre:
-        return means(*sums)
-    length, mean, first, second, along_g, g = sums
-    point = _settled(ordered_sum(mean) / len(mean))
-    step = mean - point[None]
-    moved = first + _settled(length * step)
-    return [point, *means(moved, second + _settled(step * (first + moved)), along_g + _settled(step * g), g)]
+def merge(options: Options, width: int, length: Any = None, **fields: jax.Array) -> Moments:
+    """Whole rows' moments, from the results of `part_sums` stacked by part."""
+    sums, origin = Moments(**fields), None
+    if options.centre:  # Each part's sums move from its own origin to a common one.
+        origin = without_fma(ordered_sum(sums.origin) / len(sums.origin))
+        shift = sums.origin - origin[None]
+        x = sums.x + without_fma(length * shift)
+        xx, gx = sums.xx + without_fma(shift * (sums.x + x)), sums.gx + without_fma(shift * sums.g)
+        sums = Moments(x=x, xx=xx, gx=gx, g=sums.g)
+    leaves, tree = jax.tree.flatten(sums)
+    return jax.tree.unflatten(tree, jnp.unstack(ordered_sum(jnp.stack(leaves, axis=1)) / width))._replace(origin=origin)
 
 
-def _settled(product: jax.Array) -> jax.Array:
-    """Drops a product's last bit. No compiler can then fuse it into some sums and round it for others."""
-    return lax.bitcast_convert_type(lax.bitcast_convert_type(product, jnp.int32) & -2, jnp.float32)
-
-
-def _scaled(options: Options, x: jax.Array, scale: Maybe) -> jax.Array:
+def _scaled(options: Options, x: jax.Array, scale: Any) -> jax.Array:
     if scale is None:
         return x
     return x * (scale + options.scale_offset if options.scale_offset else scale)
 
 
-def _terms(options: Options, x: jax.Array, g: Maybe) -> list[jax.Array]:
-    if options.centre:
-        return [x, x * x] + ([] if g is None else [g * x, g])
-    return [x * x] + ([] if g is None else [g * x])
+def _minus(rows: Rows, x: jax.Array, per_row: Any) -> jax.Array:
+    return x if per_row is None else x - rows.tile.broadcast_columns(per_row)
 
 
-def _moments(options: Options, rows: Rows, x: jax.Array, g: Maybe) -> list[jax.Array]:
-    """Returns x less the point that its moments are about, and the moments."""
+def _terms(options: Options, x: jax.Array, g: Any) -> Moments:
+    """The tiles whose means are the moments."""
+    terms = Moments(xx=x * x, gx=None if g is None else g * x)
+    return terms._replace(x=x, g=g) if options.centre else terms
 
-    def about(point: Maybe) -> list[jax.Array]:
-        moved = x if point is None else x - rows.tile.wide(point)
-        return [moved, *rows.means(*_terms(options, moved, g))]
+
+def _moments(options: Options, rows: Rows, x: jax.Array, g: Any) -> tuple[jax.Array, Moments]:
+    """Returns x minus the origin of its moments, and the moments."""
+
+    def about(origin: Any) -> tuple[jax.Array, Moments]:
+        shifted = _minus(rows, x, origin)
+        return shifted, rows.mean(_terms(options, shifted, g))
 
     if not options.centre:
         return about(None)
-    if not rows.skip:
-        return about(*rows.means(x))
-    # A team's exchanges are slow. Zero serves as the point, at the cost of one bit, if it is within a
-    # standard deviation of the mean; only other rows need a second exchange.
-    _, mean, square, *_ = about_zero = about(None)
-    near = (2 * mean * mean <= square) & (square < jnp.inf)
-    return rows.again(~near, lambda: about(jnp.where(near, 0.0, mean)), about_zero)
+    if rows.in_one_warpgroup:
+        return about(rows.mean(x))
+    # Exchanges between warpgroups are slow. If a row's mean is within a standard deviation of zero, then
+    # zero serves as the origin, at the cost of one bit. Only other rows need a second exchange.
+    _, moments = about_zero = about(None)
+    near = (2 * moments.x * moments.x <= moments.xx) & (moments.xx < jnp.inf)
+    return rows.redo_where(~near, lambda: about(jnp.where(near, 0.0, moments.x)), otherwise=about_zero)
 
 
-def _normalise(options: Options, rows: Rows, x: jax.Array, *moments: jax.Array) -> list[jax.Array]:
-    """Returns the normalised tile and 1 / std; given g's moments, also mean(g * tile) and, if centred, mean(g)."""
-    wide = rows.tile.wide
-    if not options.centre:
-        square, *product = moments
-        rstd = lax.rsqrt(square + options.epsilon)
-        return [x * wide(rstd), rstd, *(each * rstd for each in product)]
-
-    drift, square, *of_g = moments  # `drift` is how far the mean lies from the point.
-    rstd = lax.rsqrt(jnp.maximum(square - drift * drift, 0.0) + options.epsilon)
-    unit = (x - wide(drift)) * wide(rstd)
-    if not of_g:
-        return [unit, rstd]
-    along_x, mean = of_g
-    return [unit, rstd, (along_x - drift * mean) * rstd, mean]
+def _normalise(options: Options, rows: Rows, x: jax.Array, moments: Moments) -> tuple[jax.Array, jax.Array]:
+    """Returns the normalised tile, and each row's reciprocal standard deviation."""
+    variance = jnp.maximum(moments.xx - moments.x * moments.x, 0.0) if options.centre else moments.xx
+    rstd = lax.rsqrt(variance + options.epsilon)
+    return _minus(rows, x, moments.x) * rows.tile.broadcast_columns(rstd), rstd

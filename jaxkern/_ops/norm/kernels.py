@@ -1,108 +1,131 @@
 """The forward and backward kernels of LayerNorm and RMSNorm, with or without a residual."""
 
 import dataclasses
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 
+from jaxkern._core import precision
+from jaxkern._core.backend import Backend
+from jaxkern._core.kernel import Kernel
+from jaxkern._core.op import OpWithBackward, dtype_obstacle
+from jaxkern._core.signature import Signature
+from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
+from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan, shape_obstacle
+from jaxkern._gpu.card import Target
 from jaxkern._ops.norm import formulas, plans, reference
-from jaxkern._ops.norm.reference import Options
-from jaxkern._runtime import precision
-from jaxkern._runtime.axes import Maybe, present
-from jaxkern._runtime.kernel import Kernel
-from jaxkern._runtime.mosaic import Ref, Target
-from jaxkern._runtime.plan import Plan
-from jaxkern._runtime.rows import Rows, Tiles, map_rows
+from jaxkern._ops.norm.reference import Operands, Options, Results
+
+ROWS = "*rows D"
+
+
+class BackwardOperands(NamedTuple):
+    """With a residual, `x` is the sum that the forward pass returned, and `dtotal` its cotangent."""
+
+    x: Any
+    dy: Any = None
+    dtotal: Any = None
+    scale: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
-class Forward(Kernel):
-    """Returns `[y]`, or `[y, x + residual]`. Only the sweep passes a `plan`."""
-
+class Norm(OpWithBackward):
     options: Options
-    plan: Plan | None = None
+    plan: Plan | None = None  # For the sweep.
 
-    def signature(self, x: jax.Array, residual: Maybe, scale: Maybe, bias: Maybe) -> str:
-        return "*rows D, *rows D, D, D -> *rows D" + ("" if residual is None else ", *rows D")
+    def name(self, operands: Operands) -> str:
+        return self.options.name if operands.residual is None else f"add_{self.options.name}"
 
-    def reference(self, x: jax.Array, residual: Maybe, scale: Maybe, bias: Maybe) -> list[jax.Array]:
-        return reference.norm(self.options, x, residual, scale, bias)
+    def signature(self, operands: Operands) -> Signature:
+        return Signature(Operands(x=ROWS, residual=ROWS, scale="D", bias="D"), results=ROWS)
 
-    def run(self, target: Target, x: jax.Array, residual: Maybe, scale: Maybe, bias: Maybe) -> list[jax.Array]:
-        options = self.options
-        dtypes = [options.dtype] + ([] if residual is None else [precision.promote(x.dtype, residual.dtype)])
+    def obstacle(self, operands: Operands) -> str | None:
+        return dtype_obstacle(self.options.dtype) or shape_obstacle(operands.x.shape, MAX_ON_CHIP)
 
-        def formula(rows: Rows, x: jax.Array, residual: Maybe, scale: Maybe, bias: Maybe) -> Tiles:
+    def reference(self, operands: Operands) -> Results:
+        return reference.norm(self.options, operands)
+
+    def launch(self, target: Target, operands: Operands) -> Results:
+        options, matrices = self.options, {"x": operands.x, "residual": operands.residual}
+        read = [a.dtype for a in jax.tree.leaves(matrices)]
+        written = Results(y=options.dtype, total=None if operands.residual is None else precision.promote(*read))
+
+        def formula(rows: Rows, x: jax.Array, residual: Any, scale: Any, bias: Any) -> dict[str, Any]:
             if residual is not None:
-                x = (x + residual).astype(dtypes[1]).astype(jnp.float32)
-            return [formulas.forward(options, rows, x, scale, bias), x][: len(dtypes)], []
+                x = (x + residual).astype(written.total).astype(jnp.float32)
+            return {"y": formulas.forward(options, rows, x, scale, bias), "total": x}
 
-        read = [a.dtype for a in present((x, residual))]
-        return map_rows(
-            formula,
-            self.plan or plans.forward(x.shape[-1], read, dtypes, centre=options.centre),
-            target,
-            name=f"{options.name}_forward",
-            arrays=(x, residual),
-            vectors=(scale, bias),
-            out_dtypes=dtypes,
-        )
+        plan = self.plan or plans.forward(target.card, operands.x.shape[-1], read, written, centre=options.centre)
+        inputs = Inputs(matrices, vectors={"scale": operands.scale, "bias": operands.bias})
+        outputs = Outputs(matrices=written._asdict())
+        return Results(**map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_forward"))
+
+    def save(self, operands: Operands, results: Results, differentiated: Operands) -> BackwardOperands:
+        return BackwardOperands(x=operands.x if results.total is None else results.total, scale=operands.scale)
+
+    def backward(self, backend: Backend, saved: BackwardOperands, cotangents: Results, dtypes: Operands) -> Operands:
+        if cotangents.y is None:  # Zeros in its place could meet a NaN in y, and spread it.
+            return Operands(x=cotangents.total, residual=cotangents.total)
+        # x and the residual get the same cotangent. It is written twice only if their dtypes differ.
+        twice = dtypes.residual is not None and dtypes.residual != dtypes.x
+        kernel = NormBackward(self.options, dtypes._replace(residual=dtypes.residual if twice else None))
+        gradients = kernel(backend, saved._replace(dy=cotangents.y, dtotal=cotangents.total))
+        return gradients if twice else gradients._replace(residual=gradients.x)
 
 
 @dataclasses.dataclass(frozen=True)
-class Backward(Kernel):
-    """Returns x's cotangent in each of `dtypes`, then the scale's and the bias's, if any, in float32.
-
-    With a residual, `x` is the sum that the forward pass returned and `dsum` is its cotangent.
-    """
+class NormBackward(Kernel):
+    """Returns the cotangent of each operand that `dtypes` has a dtype for. The scale's and the bias's are float32."""
 
     options: Options
-    dtypes: tuple[np.dtype, ...]
-    has_bias: bool
+    dtypes: Operands
     plan: Plan | None = None
 
-    def signature(self, x: jax.Array, dy: jax.Array, dsum: Maybe, scale: Maybe) -> str:
-        results = ["*rows D"] * len(self.dtypes) + ["D"] * ((scale is not None) + self.has_bias)
-        return "*rows D, *rows D, *rows D, D -> " + ", ".join(results)
+    def signature(self, operands: BackwardOperands) -> Signature:
+        results = Operands(x=ROWS, residual=ROWS, scale="D", bias="D")
+        return Signature(BackwardOperands(x=ROWS, dy=ROWS, dtotal=ROWS, scale="D"), results)
 
-    def reference(self, x: jax.Array, dy: jax.Array, dsum: Maybe, scale: Maybe) -> list[jax.Array]:
-        dy = dy.astype(jnp.float32)
-        dx, *dscale = reference.backward(self.options, x, dy, scale)
-        dx = dx if dsum is None else dx + dsum.astype(jnp.float32)
-        dbias = [jnp.sum(dy, axis=tuple(range(dy.ndim - 1)))] if self.has_bias else []
-        return [dx.astype(dtype) for dtype in self.dtypes] + dscale + dbias
-
-    def run(self, target: Target, x: jax.Array, dy: jax.Array, dsum: Maybe, scale: Maybe) -> list[jax.Array]:
-        options = self.options
-
-        def formula(rows: Rows, x: jax.Array, dy: jax.Array, dsum: Maybe, scale: Maybe, *merged: Ref) -> Tiles:
-            dx, dscale = formulas.backward(options, rows, x, dy, scale, *map(rows.lookup, merged))
-            return [dx if dsum is None else dx + dsum] * len(self.dtypes), dscale + [dy] * self.has_bias
-
-        read = [a.dtype for a in present((x, dy, dsum))]
-        plan = self.plan or plans.backward(x.shape[-1], read, self.dtypes, centre=options.centre)
-        return map_rows(
-            formula,
-            plan,
-            target,
-            name=f"{options.name}_backward",
-            arrays=(x, dy, dsum),
-            vectors=(scale,),
-            tables=self._moments(target, x, dy, scale) if plan.splits > 1 else (),
-            out_dtypes=self.dtypes,
-            sums=(scale is not None) + self.has_bias,
+    def reference(self, operands: BackwardOperands) -> Operands:
+        dy = operands.dy.astype(jnp.float32)
+        gradients = reference.backward(self.options, operands.x, dy, operands.scale)
+        dx = gradients.x if operands.dtotal is None else gradients.x + operands.dtotal.astype(jnp.float32)
+        return gradients._replace(
+            x=dx.astype(self.dtypes.x),
+            residual=jax.tree.map(dx.astype, self.dtypes.residual),
+            bias=None if self.dtypes.bias is None else jnp.sum(dy, axis=tuple(range(dy.ndim - 1))),
         )
 
-    def _moments(self, target: Target, x: jax.Array, dy: jax.Array, scale: Maybe) -> list[jax.Array]:
-        """A first pass over rows that the blocks of the second cannot sum between them."""
-        sums = map_rows(
-            lambda rows, *tiles: (formulas.part_sums(self.options, rows, *tiles), []),
-            plans.moments(x.shape[-1], [x.dtype, dy.dtype]),
-            target,
-            name=f"{self.options.name}_moments",
-            arrays=(x, dy),
-            vectors=(scale,),
-            row_dtypes=[jnp.float32] * (6 if self.options.centre else 2),
+    def launch(self, target: Target, operands: BackwardOperands) -> Operands:
+        options, dtypes = self.options, self.dtypes
+
+        def formula(rows: Rows, x: jax.Array, dy: jax.Array, dtotal: Any, scale: Any, merged: Any) -> dict[str, Any]:
+            dx, dscale = formulas.backward(options, rows, x, dy, scale, jax.tree.map(rows.lookup, merged))
+            dx = dx if dtotal is None else dx + dtotal
+            return {"x": dx, "residual": dx, "scale": dscale, "bias": dy}
+
+        matrices, written = (
+            {"x": operands.x, "dy": operands.dy, "dtotal": operands.dtotal},
+            {"x": dtypes.x, "residual": dtypes.residual},
         )
-        return [each.ravel() for each in formulas.merge(self.options, x.shape[-1], sums)]
+        moved = [a.dtype for a in jax.tree.leaves(matrices)] + jax.tree.leaves(written)
+        plan = self.plan or plans.backward(target.card, operands.x.shape[-1], moved, centre=options.centre)
+        merged = self._merged_moments(target, operands) if plan.row_splits > 1 else None
+        inputs = Inputs(matrices, vectors={"scale": operands.scale}, tables={"merged": merged})
+        outputs = Outputs(matrices=written, column_sums={"scale": dtypes.scale, "bias": dtypes.bias})
+        return Operands(**map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_backward"))
+
+    def _merged_moments(self, target: Target, operands: BackwardOperands) -> formulas.Moments:
+        """A first pass, for rows that the blocks of the second pass split and so cannot sum."""
+        options, width = self.options, operands.x.shape[-1]
+        wanted = ("length", *formulas.Moments._fields) if options.centre else ("xx", "gx")
+        parts = map_rows(
+            lambda rows, **tiles: formulas.part_sums(options, rows, **tiles),
+            Inputs({"x": operands.x, "dy": operands.dy}, vectors={"scale": operands.scale}),
+            Outputs(per_row=dict.fromkeys(wanted, jnp.float32)),
+            plan=plans.moments(target.card, width, [operands.x.dtype, operands.dy.dtype]),
+            target=target,
+            name=f"{options.name}_moments",
+        )
+        return jax.tree.map(jnp.ravel, formulas.merge(options, width, **parts))

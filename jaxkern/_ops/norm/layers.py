@@ -7,14 +7,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._ops.norm import api
-from jaxkern._ops.norm.reference import NO_RESIDUAL
-from jaxkern._runtime import backend as backends
-from jaxkern._runtime import checks, precision
-from jaxkern._runtime.axes import Maybe, present
+from jaxkern._core import backend as backends
+from jaxkern._core import checks, precision
+from jaxkern._ops.norm.kernels import Norm
+from jaxkern._ops.norm.reference import checked
 
 
-def takes(layer: Any, centre: bool, x: jax.Array, mask: Any) -> bool:
+def takes(layer: Any, x: jax.Array, *, mask: Any, centre: bool) -> bool:
     """Whether the op computes what `layer`, a flax LayerNorm or RMSNorm, would on these inputs."""
     checks.number("epsilon", layer.epsilon, at_least=0)
     reduced = _axes(layer.reduction_axes, x)
@@ -38,13 +37,13 @@ def feature_shape(layer: Any, x: jax.Array) -> tuple[int, ...]:
     return tuple(x.shape[axis] for axis in _axes(layer.feature_axes, x))
 
 
-def normalise(layer: Any, centre: bool, x: jax.Array, residual: Any, scale: Maybe, bias: Maybe) -> Any:
+def normalise(layer: Any, x: jax.Array, *, residual: Any, scale: Any, bias: Any = None, centre: bool) -> Any:
     """Runs the op for a `layer` that `takes` x. Returns y, or `(y, x + residual)`."""
     residual = None if residual is None else checks.floats("residual", residual, shape=x.shape)
     kept = x.ndim - len(_axes(layer.reduction_axes, x))
     width = math.prod(x.shape[kept:])
 
-    def flat(name: str, param: Maybe) -> Maybe:
+    def flat(name: str, param: jax.Array | None) -> jax.Array | None:
         if param is None:
             return None
         features = _axes(layer.feature_axes, x)
@@ -55,21 +54,22 @@ def normalise(layer: Any, centre: bool, x: jax.Array, residual: Any, scale: Mayb
         shape = [x.shape[axis] if axis in features else 1 for axis in range(kept, x.ndim)]
         return jnp.broadcast_to(param.reshape(shape), x.shape[kept:]).reshape(width)
 
-    y, *total = api.apply(
-        None,
-        centre,
+    options, operands = checked(
         x.reshape(*x.shape[:kept], width),
-        NO_RESIDUAL if residual is None else residual.reshape(*x.shape[:kept], width),
-        flat("scale", scale),
-        flat("bias", bias),
-        layer.epsilon,
-        0.0,
-        layer.dtype or precision.promote(*(a.dtype for a in present((x, residual, scale, bias)))),
+        scale=flat("scale", scale),
+        bias=flat("bias", bias),
+        centre=centre,
+        epsilon=layer.epsilon,
+        scale_offset=0.0,
+        dtype=layer.dtype or precision.promote(*(a.dtype for a in jax.tree.leaves((x, residual, scale, bias)))),
     )
-    return (y.reshape(x.shape), total[0].reshape(x.shape)) if total else y.reshape(x.shape)
+    if residual is None:
+        return Norm(options).apply(operands, backend=None).y.reshape(x.shape)
+    results = Norm(options).apply(operands.with_residual(residual.reshape(operands.x.shape)), backend=None)
+    return results.y.reshape(x.shape), results.total.reshape(x.shape)
 
 
-def with_flax(call: Any, x: jax.Array, residual: Any, mask: Any) -> Any:
+def with_flax(call: Any, x: jax.Array, *, residual: Any, mask: Any) -> Any:
     """Runs flax's own `call`, with the residual added first."""
     if residual is None:
         return call(x, mask=mask)

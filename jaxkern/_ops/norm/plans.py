@@ -3,43 +3,45 @@
 import dataclasses
 from collections.abc import Sequence
 
+import jax
 import numpy as np
 
-from jaxkern._runtime.plan import Plan
-from jaxkern._runtime.staging import IN_FLIGHT
+from jaxkern._engines.rows.plan import Plan
+from jaxkern._gpu.card import Card
+from jaxkern._ops.norm.reference import Results
 
 # Beyond these widths the backward pass outgrows a cluster's registers, and reading rows twice is faster than spilling.
 _WIDEST, _WIDEST_CENTRED = 196_608, 131_072
 
 
-def forward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype], *, centre: bool) -> Plan:
-    """A block a tile reaches copy speed, until reloading the parameters for every tile costs more than looping."""
-    dtypes, adds = [*read, *written], len(read) > 1
-    # Short rows are spread thinly, because a launch on a few of them takes as long as its busiest thread.
-    plan = Plan.fit(width, dtypes, columns=8 if width <= 256 else 16 if adds else 32, elements=16)
-    if plan.shares == 1:
-        return dataclasses.replace(plan, depth=max(plan.depth, 2))  # Two rows share one load of the parameters.
-    plan = Plan.fit(width, dtypes, columns=32, elements=16, warpgroups=4)
+def forward(card: Card, width: int, read: Sequence[np.dtype], written: Results, *, centre: bool) -> Plan:
+    """A block for each tile reaches copy speed. Wide rows loop instead, so that they load the parameters once."""
+    dtypes, adds = [*read, *jax.tree.leaves(written)], written.total is not None
+    # Short rows get few columns a thread, because a launch on a few of them takes as long as its busiest thread.
+    plan = Plan.fit(card, width, dtypes, columns=8 if width <= 256 else 16 if adds else 32, elements=16)
+    if plan.warpgroups_per_row == 1:  # Two rows then need only one load of the parameters.
+        return dataclasses.replace(plan, rows_per_thread=max(plan.rows_per_thread, 2))
+    plan = Plan.fit(card, width, dtypes, columns=32, elements=16, warpgroups=4)
+    # The parameters, in float32, are no more bytes a column than a row moves.
     light_parameters = (8 if centre else 4) <= sum(dtype.itemsize for dtype in dtypes)
     # A block of four warpgroups has a multiprocessor to itself, so its row alone must keep the memory busy.
-    enough_loads = plan.warpgroups < 4 or width * sum(dtype.itemsize for dtype in read) >= IN_FLIGHT
-    if plan.cluster == 1 and plan.vec > 2 and light_parameters and enough_loads:
+    enough_loads = plan.warpgroups < 4 or width * sum(dtype.itemsize for dtype in read) >= card.bytes_in_flight
+    if plan.cluster_size == 1 and plan.vector_length > 2 and light_parameters and enough_loads:
         return plan
-    plan = Plan.fit(width, dtypes, columns=64, elements=32)
-    return plan.looping(6 if plan.shares == 1 and plan.vec > 2 else 2)
+    plan = Plan.fit(card, width, dtypes, columns=64, elements=32)
+    return plan.persistent(6 if plan.warpgroups_per_row == 1 and plan.vector_length > 2 else 2)
 
 
-def backward(width: int, read: Sequence[np.dtype], written: Sequence[np.dtype], *, centre: bool) -> Plan:
-    """Each looping warpgroup adds a row of partial sums to the traffic, so there are few, with many registers each."""
-    dtypes = [*read, *written]
+def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool) -> Plan:
+    """Each persistent warpgroup writes a row of partial sums, so there are few of them, with many registers each."""
     if width > (_WIDEST_CENTRED if centre else _WIDEST):
-        return Plan.fit(width, dtypes, columns=16, elements=32, split=True).looping(4)
-    plan = Plan.fit(width, dtypes, columns=32, elements=32)
-    if plan.shares > 1 and plan.warpgroups <= 2:  # A step's exchange takes as long for two rows as for one.
-        plan = Plan.fit(width, dtypes, columns=32, elements=48)
-    return plan.looping(2)
+        return Plan.fit(card, width, dtypes, columns=16, elements=32, split=True).persistent(4)
+    plan = Plan.fit(card, width, dtypes, columns=32, elements=32)
+    if plan.warpgroups_per_row > 1 and plan.warpgroups <= 2:  # A step's exchange takes as long for two rows as for one.
+        plan = Plan.fit(card, width, dtypes, columns=32, elements=48)
+    return plan.persistent(2)
 
 
-def moments(width: int, read: Sequence[np.dtype]) -> Plan:
-    """For the first pass of a `backward` that splits rows. Four rows share one load of the scale."""
-    return Plan.fit(width, read, columns=32, elements=128, split=True)
+def moments(card: Card, width: int, read: Sequence[np.dtype]) -> Plan:
+    """For the first pass of a `backward` that splits rows. Four rows need only one load of the scale."""
+    return Plan.fit(card, width, read, columns=32, elements=128, split=True)

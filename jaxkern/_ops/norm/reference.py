@@ -1,7 +1,7 @@
 """The norms in plain jnp, and the argument checks that every backend shares."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,12 +9,22 @@ import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._runtime import checks, precision
-from jaxkern._runtime.axes import Maybe, present
+from jaxkern._core import checks, precision
 
-type Operands = tuple[jax.Array, Maybe, Maybe, Maybe]  # x, residual, scale, bias
 
-NO_RESIDUAL: Any = object()
+class Operands(NamedTuple):
+    x: Any
+    residual: Any = None
+    scale: Any = None
+    bias: Any = None
+
+    def with_residual(self, residual: Any) -> "Operands":
+        return self._replace(residual=checks.floats("residual", residual, shape=self.x.shape))
+
+
+class Results(NamedTuple):
+    y: Any
+    total: Any = None  # x + residual, if there is a residual.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,26 +42,25 @@ class Options:
 
 
 def checked(
-    centre: bool, x: Any, residual: Any, scale: Any, bias: Any, epsilon: Any, scale_offset: Any, dtype: Any
+    x: Any, scale: Any, bias: Any = None, *, centre: bool, epsilon: Any, scale_offset: Any, dtype: Any
 ) -> tuple[Options, Operands]:
     x = checks.floats("x", x, min_rank=1)
-    residual = None if residual is NO_RESIDUAL else checks.floats("residual", residual, shape=x.shape)
     scale = None if scale is None else checks.floats("scale", scale, shape=x.shape[-1:])
     bias = None if bias is None else checks.floats("bias", bias, shape=x.shape[-1:])
     options = Options(
-        centre,
-        checks.number("epsilon", epsilon, at_least=0),
-        checks.number("scale_offset", scale_offset),
-        x.dtype if dtype is None else checks.float_dtype("dtype", dtype),
+        centre=centre,
+        epsilon=checks.number("epsilon", epsilon, at_least=0),
+        scale_offset=checks.number("scale_offset", scale_offset),
+        dtype=x.dtype if dtype is None else checks.float_dtype("dtype", dtype),
     )
     if options.scale_offset and scale is None:
         raise ValueError(f"scale_offset is added to scale, so it needs one; got {scale_offset} and scale=None")
-    return options, (x, residual, scale, bias)
+    return options, Operands(x, scale=scale, bias=bias)
 
 
-def norm(options: Options, x: jax.Array, residual: Maybe, scale: Maybe, bias: Maybe) -> list[jax.Array]:
-    """Returns `[y]`, or `[y, x + residual]`."""
-    work = precision.working(options.dtype, *(a.dtype for a in present((x, residual, scale, bias))))
+def norm(options: Options, operands: Operands) -> Results:
+    x, residual, scale, bias = operands.x, operands.residual, operands.scale, operands.bias
+    work = precision.working(options.dtype, *(a.dtype for a in jax.tree.leaves(operands)))
     if residual is not None:
         x = (x.astype(work) + residual.astype(work)).astype(precision.promote(x.dtype, residual.dtype))
     y = x.astype(work)
@@ -67,19 +76,14 @@ def norm(options: Options, x: jax.Array, residual: Maybe, scale: Maybe, bias: Ma
         y *= lax.broadcast_to_rank(scale.astype(work) + options.scale_offset, y.ndim)
     if bias is not None:
         y += lax.broadcast_to_rank(bias.astype(work), y.ndim)
-    return [y.astype(options.dtype)] + ([] if residual is None else [x])
+    return Results(y.astype(options.dtype), total=None if residual is None else x)
 
 
-def backward(options: Options, x: jax.Array, dy: jax.Array, scale: Maybe) -> list[jax.Array]:
+def backward(options: Options, x: jax.Array, dy: jax.Array, scale: jax.Array | None) -> Operands:
     """The cotangents of x and, if there is one, the scale, in `dy`'s dtype."""
     options = dataclasses.replace(options, dtype=dy.dtype)
-    primals = jax.tree.map(lambda a: a.astype(dy.dtype), (x, scale))
-    return jax.tree.leaves(jax.vjp(lambda x, scale: norm(options, x, None, scale, None)[0], *primals)[1](dy))
-
-
-def _apply(*arguments: Any) -> list[jax.Array]:
-    options, operands = checked(*arguments)
-    return norm(options, *operands)
+    operands = jax.tree.map(lambda a: a.astype(dy.dtype), Operands(x, scale=scale))
+    return jax.vjp(lambda operands: norm(options, operands).y, operands)[1](dy)[0]
 
 
 def layer_norm(
@@ -92,7 +96,8 @@ def layer_norm(
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`jaxkern.layer_norm` in plain jnp."""
-    return _apply(True, x, NO_RESIDUAL, scale, bias, epsilon, scale_offset, dtype)[0]
+    options, operands = checked(x, scale, bias, centre=True, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
+    return norm(options, operands).y
 
 
 def rms_norm(
@@ -104,7 +109,8 @@ def rms_norm(
     dtype: DTypeLike | None = None,
 ) -> jax.Array:
     """`jaxkern.rms_norm` in plain jnp."""
-    return _apply(False, x, NO_RESIDUAL, scale, None, epsilon, scale_offset, dtype)[0]
+    options, operands = checked(x, scale, centre=False, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
+    return norm(options, operands).y
 
 
 def add_layer_norm(
@@ -118,8 +124,8 @@ def add_layer_norm(
     dtype: DTypeLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`jaxkern.add_layer_norm` in plain jnp."""
-    y, total = _apply(True, x, residual, scale, bias, epsilon, scale_offset, dtype)
-    return y, total
+    options, operands = checked(x, scale, bias, centre=True, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
+    return tuple(norm(options, operands.with_residual(residual)))
 
 
 def add_rms_norm(
@@ -132,5 +138,5 @@ def add_rms_norm(
     dtype: DTypeLike | None = None,
 ) -> tuple[jax.Array, jax.Array]:
     """`jaxkern.add_rms_norm` in plain jnp."""
-    y, total = _apply(False, x, residual, scale, None, epsilon, scale_offset, dtype)
-    return y, total
+    options, operands = checked(x, scale, centre=False, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
+    return tuple(norm(options, operands.with_residual(residual)))

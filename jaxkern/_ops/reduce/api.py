@@ -1,17 +1,11 @@
 """The public reductions."""
 
-from typing import Any
-
 import jax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern._core.backend import Backend
 from jaxkern._ops.reduce import reference
 from jaxkern._ops.reduce.kernels import Argmax, ColumnSum, RowSum
-from jaxkern._runtime import mosaic, plan
-from jaxkern._runtime.backend import Backend
-from jaxkern._runtime.kernel import Kernel
-
-_AT_THE_CEILING = "XLA sums at the speed of memory, and can fuse the sum into whatever computes x"
 
 
 def argmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
@@ -21,9 +15,7 @@ def argmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
     >>> jk.argmax(jnp.array([[2.0, 7.0, 7.0], [1.0, jnp.nan, 9.0]])).tolist()
     [1, 1]
     """
-    x = reference.checked_for_argmax(x)
-    mode = _choose("argmax", Argmax(), backend, x, x.dtype, None)
-    return Argmax()(mode, jax.lax.stop_gradient(x))[0].astype(int)
+    return Argmax().apply(jax.lax.stop_gradient(reference.checked_for_argmax(x)), backend).astype(int)
 
 
 def row_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | None = None) -> jax.Array:
@@ -34,8 +26,7 @@ def row_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | 
     [1001.0, 1001.0]
     """
     x, dtype = reference.checked_for_sum(x, dtype)
-    mode = _choose("row_sum", RowSum(), backend, x, dtype, _AT_THE_CEILING)
-    return reference.row_sum(x, dtype=dtype) if mode == "xla" else RowSum()(mode, x)[0].astype(dtype)
+    return RowSum(dtype).apply(x, backend).astype(dtype)
 
 
 def col_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | None = None) -> jax.Array:
@@ -46,12 +37,4 @@ def col_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | 
     [4096.0, 4096.0]
     """
     x, dtype = reference.checked_for_sum(x, dtype)
-    mode = _choose("col_sum", ColumnSum(), backend, x, dtype, _AT_THE_CEILING)
-    return reference.col_sum(x, dtype=dtype) if mode == "xla" else ColumnSum()(mode, x)[0].astype(dtype)
-
-
-def _choose(
-    name: str, kernel: Kernel, backend: Backend | None, x: jax.Array, dtype: Any, drawback: str | None
-) -> Backend:
-    obstacle = mosaic.dtype_obstacle(x.dtype, dtype) or plan.obstacle(x.shape, plan.MAX_SPLIT)
-    return kernel.prepare(name, backend, [x], obstacle, drawback)[0]
+    return ColumnSum(dtype).apply(x, backend).astype(dtype)

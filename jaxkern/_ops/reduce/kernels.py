@@ -4,72 +4,98 @@ They need no backward kernel: a sum's transpose is a broadcast, which XLA fuses 
 """
 
 import dataclasses
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 
+from jaxkern._core import precision
+from jaxkern._core.op import Op, dtype_obstacle
+from jaxkern._core.signature import Signature
+from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
+from jaxkern._engines.rows.parts import ordered_sum
+from jaxkern._engines.rows.plan import MAX_SPLIT, Plan, shape_obstacle
+from jaxkern._gpu.card import Target
 from jaxkern._ops.reduce import plans, reference
-from jaxkern._runtime.kernel import Kernel
-from jaxkern._runtime.mosaic import Target
-from jaxkern._runtime.plan import Plan
-from jaxkern._runtime.rows import Rows, Tiles, map_rows, ordered_sum
 
 
 @dataclasses.dataclass(frozen=True)
-class Argmax(Kernel):
-    plan: Plan | None = None
+class Argmax(Op):
+    plan: Plan | None = None  # For the sweep.
 
-    def signature(self, x: jax.Array) -> str:
-        return "*rows D -> *rows"
+    def name(self, x: jax.Array) -> str:
+        return "argmax"
 
-    def reference(self, x: jax.Array) -> list[jax.Array]:
-        return [reference.argmax(x).astype(jnp.int32)]
+    def signature(self, x: jax.Array) -> Signature:
+        return Signature("*rows D", "*rows")
 
-    def run(self, target: Target, x: jax.Array) -> list[jax.Array]:
-        def formula(rows: Rows, x: jax.Array) -> Tiles:
-            largest = rows.maximum(x)
-            wins = (x == rows.tile.wide(largest)) | (x != x)  # Where there is a NaN, nothing equals the maximum.
-            first = -rows.maximum(jnp.where(wins, -rows.tile.column_index().astype(jnp.float32), -jnp.inf))
-            return [largest, first], []
+    def obstacle(self, x: jax.Array) -> str | None:
+        return shape_obstacle(x.shape, MAX_SPLIT)
 
-        plan = self.plan or plans.along_rows(x.shape[-1], x.dtype)
-        largest, first = map_rows(formula, plan, target, name="argmax", arrays=[x], row_dtypes=[jnp.float32, jnp.int32])
+    def reference(self, x: jax.Array) -> jax.Array:
+        return reference.argmax(x).astype(jnp.int32)
+
+    def launch(self, target: Target, x: jax.Array) -> jax.Array:
+        def formula(rows: Rows, x: jax.Array) -> dict[str, Any]:
+            largest = rows.max(x)
+            # Where there is a NaN, nothing equals the maximum.
+            wins = (x == rows.tile.broadcast_columns(largest)) | (x != x)
+            first = -rows.max(jnp.where(wins, -rows.tile.column_index().astype(jnp.float32), -jnp.inf))
+            return {"largest": largest, "first": first}
+
+        plan = self.plan or plans.along_rows(target.card, x.shape[-1], x.dtype)
+        outputs = Outputs(per_row={"largest": jnp.float32, "first": jnp.int32})
+        parts = map_rows(formula, Inputs({"x": x}), outputs, plan=plan, target=target, name="argmax")
+        largest, first = parts["largest"], parts["first"]
         wins = (largest == jnp.max(largest, axis=0, keepdims=True)) | (largest != largest)
-        return [first[0] if plan.splits == 1 else jnp.min(jnp.where(wins, first, x.shape[-1]), axis=0)]
+        return first[0] if plan.row_splits == 1 else jnp.min(jnp.where(wins, first, x.shape[-1]), axis=0)
 
 
 @dataclasses.dataclass(frozen=True)
-class RowSum(Kernel):
-    """Sums in float32."""
+class _Sum(Op):
+    """Returns the sum unrounded, so that devices add up their parts before the caller rounds it to `dtype`."""
 
+    dtype: Any
     plan: Plan | None = None
 
-    def signature(self, x: jax.Array) -> str:
-        return "*rows columns -> *rows"
+    def obstacle(self, x: jax.Array) -> str | None:
+        return dtype_obstacle(self.dtype) or shape_obstacle(x.shape, MAX_SPLIT)
 
-    def reference(self, x: jax.Array) -> list[jax.Array]:
-        return [reference.row_sum(x, dtype=jnp.float32)]
+    def drawback(self, x: jax.Array) -> str:
+        return "XLA sums at the speed of memory, and can fuse the sum into whatever computes x"
 
-    def run(self, target: Target, x: jax.Array) -> list[jax.Array]:
-        plan = self.plan or plans.along_rows(x.shape[-1], x.dtype)
-        (parts,) = map_rows(
-            lambda rows, x: (rows.sums(x), []), plan, target, name="row_sum", arrays=[x], row_dtypes=[jnp.float32]
+
+class RowSum(_Sum):
+    def name(self, x: jax.Array) -> str:
+        return "row_sum"
+
+    def signature(self, x: jax.Array) -> Signature:
+        return Signature("*rows columns", "*rows")
+
+    def reference(self, x: jax.Array) -> jax.Array:
+        return reference.row_sum(x, dtype=precision.working(x.dtype, self.dtype))
+
+    def launch(self, target: Target, x: jax.Array) -> jax.Array:
+        plan = self.plan or plans.along_rows(target.card, x.shape[-1], x.dtype)
+        inputs, outputs = Inputs({"x": x}), Outputs(per_row={"sum": jnp.float32})
+        parts = map_rows(
+            lambda rows, x: {"sum": rows.sum(x)}, inputs, outputs, plan=plan, target=target, name="row_sum"
         )
-        return [ordered_sum(parts)]
+        return ordered_sum(parts["sum"])
 
 
-@dataclasses.dataclass(frozen=True)
-class ColumnSum(Kernel):
-    """Sums in float32."""
+class ColumnSum(_Sum):
+    def name(self, x: jax.Array) -> str:
+        return "col_sum"
 
-    plan: Plan | None = None
+    def signature(self, x: jax.Array) -> Signature:
+        return Signature("*rows D", "D")
 
-    def signature(self, x: jax.Array) -> str:
-        return "*rows D -> D"
+    def reference(self, x: jax.Array) -> jax.Array:
+        return reference.col_sum(x, dtype=precision.working(x.dtype, self.dtype))
 
-    def reference(self, x: jax.Array) -> list[jax.Array]:
-        return [reference.col_sum(x, dtype=jnp.float32)]
-
-    def run(self, target: Target, x: jax.Array) -> list[jax.Array]:
-        plan = self.plan or plans.down_columns(x.shape[-1], x.dtype)
-        return map_rows(lambda rows, x: ([], [x]), plan, target, name="col_sum", arrays=[x], sums=1)
+    def launch(self, target: Target, x: jax.Array) -> jax.Array:
+        plan = self.plan or plans.down_columns(target.card, x.shape[-1], x.dtype)
+        inputs, outputs = Inputs({"x": x}), Outputs(column_sums={"sum": jnp.float32})
+        return map_rows(lambda rows, x: {"sum": x}, inputs, outputs, plan=plan, target=target, name="col_sum")["sum"]

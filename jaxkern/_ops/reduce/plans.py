@@ -2,12 +2,13 @@
 
 import numpy as np
 
-from jaxkern._runtime.plan import Plan
+from jaxkern._engines.rows.plan import Plan
+from jaxkern._gpu.card import Card
 
 
-def along_rows(width: int, dtype: np.dtype) -> Plan:
-    return Plan.fit(width, [dtype], columns=32 if width <= 4096 else 64, elements=32, split=True)
+def along_rows(card: Card, width: int, dtype: np.dtype) -> Plan:
+    return Plan.fit(card, width, [dtype], columns=32 if width <= 4096 else 64, elements=32, split=True)
 
 
-def down_columns(width: int, dtype: np.dtype) -> Plan:
-    return Plan.fit(width, [dtype], columns=16, elements=64, split=True).looping(2)
+def down_columns(card: Card, width: int, dtype: np.dtype) -> Plan:
+    return Plan.fit(card, width, [dtype], columns=16, elements=64, split=True).persistent(2)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._runtime import checks, precision
+from jaxkern._core import checks, precision
 
 
 def checked_for_sum(x: Any, dtype: Any) -> tuple[jax.Array, np.dtype]:

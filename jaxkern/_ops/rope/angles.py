@@ -20,16 +20,16 @@ class Angles(NamedTuple):
     """Where a rotation's cosines and sines come from: frequencies or tables.
 
     Attributes:
-        whole: int32 positions, `(seq,)` or one for every token.
-        rest: What the positions hold beyond `whole`, or None.
+        position: int32, `(seq,)` or one for every token.
+        remainder: What the caller's positions hold beyond `position`, such as a fraction; or None.
         units: int32 `(pairs,)`: each frequency's whole units.
-        radians: `(2, pairs)`: what is left of each frequency, and the frequency itself.
+        radians: `(2, pairs)`: each frequency's part that `units` leaves out, and the whole frequency.
         cos: The caller's table, `(table_len, pairs)`.
         sin: Likewise.
     """
 
-    whole: Any
-    rest: Any = None
+    position: Any
+    remainder: Any = None
     units: Any = None
     radians: Any = None
     cos: Any = None
@@ -39,9 +39,9 @@ class Angles(NamedTuple):
     def pairs(self) -> int:
         return (self.units if self.cos is None else self.cos).shape[-1]
 
-    def signature(self, x: jax.Array) -> str:
-        tokens = "*batch seq" if self.whole.ndim == x.ndim - 2 else "seq"
-        return f"{tokens}, {tokens}, Pairs, Two Pairs, Table Pairs, Table Pairs"
+    def signature(self, x: jax.Array) -> "Angles":
+        tokens, table = "*batch seq" if self.position.ndim == x.ndim - 2 else "seq", "Table Pairs"
+        return Angles(position=tokens, remainder=tokens, units="Pairs", radians="Two Pairs", cos=table, sin=table)
 
 
 def split_positions(positions: jax.Array) -> tuple[jax.Array, jax.Array | None]:
@@ -65,6 +65,6 @@ def split_frequencies(frequencies: Any, dtype: Any) -> tuple[Any, Any]:
     return wrapped, xp.stack([(exact - units) * _UNIT, frequencies]).astype(dtype)
 
 
-def angle(whole: jax.Array, units: jax.Array, fraction: jax.Array) -> jax.Array:
+def angle(position: jax.Array, units: jax.Array, fraction: jax.Array) -> jax.Array:
     """The angle at an integer position, within a little of [-pi, pi]. The arguments broadcast together."""
-    return (whole * units).astype(fraction.dtype) * _UNIT + whole.astype(fraction.dtype) * fraction
+    return (position * units).astype(fraction.dtype) * _UNIT + position.astype(fraction.dtype) * fraction

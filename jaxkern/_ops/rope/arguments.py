@@ -1,5 +1,6 @@
 """Checks the arguments of the RoPE ops, the same for every backend, and works out their angles."""
 
+import dataclasses
 import functools
 from typing import Any
 
@@ -7,22 +8,17 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxkern._core import checks, precision
 from jaxkern._ops.norm import reference as norm_reference
 from jaxkern._ops.rope import angles as angle_parts
 from jaxkern._ops.rope.angles import Angles
 from jaxkern._ops.rope.config import RopeConfig, frequencies
-from jaxkern._ops.rope.rotation import Options
-from jaxkern._runtime import checks, precision
-
-type Checked = tuple[Options, jax.Array, jax.Array | None, Angles]  # With x and the norm's scale.
+from jaxkern._ops.rope.rotation import Operands, Options
 
 _MAX_CONSTANT = 1 << 16
 
 
-def with_config(
-    x: Any, positions: Any, config: Any, norm: tuple[Any, Any, Any] | None = None, reuse_input: Any = False
-) -> Checked:
-    """`norm` is the scale, epsilon and scale_offset of a norm that comes first."""
+def with_config(x: Any, positions: Any, config: Any, *, reuse_input: Any) -> tuple[Options, Operands]:
     x = _heads(x)
     if not isinstance(config, RopeConfig):
         raise TypeError(f"config must be a RopeConfig; got {type(config).__name__}")
@@ -31,27 +27,30 @@ def with_config(
         raise ValueError(f"the frequencies depend on x's head width, so it cannot be symbolic; got shape {x.shape}")
     if rotary_dim > x.shape[-1]:
         raise ValueError(f"rotary_dim must be at most x's head width, {x.shape[-1]}; got {rotary_dim}")
-    norm_options = scale = None
-    if norm is not None:
-        scale, epsilon, offset = norm
-        norm_options, (_, _, scale, _) = norm_reference.checked(
-            False, x, norm_reference.NO_RESIDUAL, scale, None, epsilon, offset, None
-        )
 
-    whole, rest = angle_parts.split_positions(_positions(positions, x, saturate=False))
+    position, remainder = angle_parts.split_positions(_positions(positions, x, saturate=False))
     dtype = precision.working(x.dtype)
     length = x.shape[-3] if positions is None and isinstance(x.shape[-3], int) else None
     if length is None and config.scaling is not None and config.scaling.uses_length:
-        units, radians = _frequencies_at(config, rotary_dim, dtype, jnp.max(whole, initial=0))
+        units, radians = _frequencies_at(config, rotary_dim, dtype, jnp.max(position, initial=0))
     else:
         units, radians = angle_parts.split_frequencies(frequencies(config, rotary_dim, float(length or 0)), dtype)
     gain = 1.0 if config.scaling is None else config.scaling.gain
-    angles = Angles(whole, rest, jnp.asarray(units), jnp.asarray(radians))
-    reuse = checks.flag("reuse_input", reuse_input)
-    return Options(config.interleaved, gain, norm=norm_options, reuse_input=reuse), x, scale, angles
+    options = Options(config.interleaved, gain=gain, reuse_input=checks.flag("reuse_input", reuse_input))
+    angles = Angles(position, remainder=remainder, units=jnp.asarray(units), radians=jnp.asarray(radians))
+    return options, Operands(x, scale=None, angles=angles)
 
 
-def with_tables(x: Any, cos: Any, sin: Any, positions: Any, interleaved: Any, reuse_input: Any) -> Checked:
+def with_norm(x: Any, scale: Any, positions: Any, config: Any, **norm: Any) -> tuple[Options, Operands]:
+    """As `with_config`, after an RMSNorm with the `epsilon` and `scale_offset` in `norm`."""
+    options, operands = with_config(x, positions, config, reuse_input=False)
+    norm_options, norm_operands = norm_reference.checked(operands.x, scale, centre=False, dtype=None, **norm)
+    return dataclasses.replace(options, norm=norm_options), operands._replace(scale=norm_operands.scale)
+
+
+def with_tables(
+    x: Any, cos: Any, sin: Any, positions: Any, *, interleaved: Any, reuse_input: Any
+) -> tuple[Options, Operands]:
     x = _heads(x)
     cos = checks.floats("cos", cos)
     if cos.ndim != 2 or not cos.size or 2 * cos.shape[1] > x.shape[-1]:
@@ -63,9 +62,9 @@ def with_tables(x: Any, cos: Any, sin: Any, positions: Any, interleaved: Any, re
     positions = _positions(positions, x, saturate=True)
     if not jnp.issubdtype(positions.dtype, jnp.integer):
         raise TypeError(f"positions must be integers, to index the tables; got {positions.dtype}")
-    whole, _ = angle_parts.split_positions(positions)
+    position, _ = angle_parts.split_positions(positions)
     options = Options(checks.flag("interleaved", interleaved), reuse_input=checks.flag("reuse_input", reuse_input))
-    return options, x, None, Angles(whole, cos=cos, sin=sin)
+    return options, Operands(x, scale=None, angles=Angles(position, cos=cos, sin=sin))
 
 
 def _heads(x: Any) -> jax.Array:

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from jaxkern._core import checks
 from jaxkern._ops.rope import huggingface
 from jaxkern._ops.rope import scaling as scalings
-from jaxkern._runtime import checks
 
 
 @dataclasses.dataclass(frozen=True)

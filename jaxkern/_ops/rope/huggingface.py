@@ -4,8 +4,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
+from jaxkern._core import checks
 from jaxkern._ops.rope import model_types, scaling
-from jaxkern._runtime import checks
 
 # The spellings of each setting.
 _THETA = ("rope_theta", "rotary_emb_base", "rotary_embedding_base")

@@ -1,186 +1,154 @@
 """RoPE's kernels. A row is one head of one token.
 
-A rotation's transpose is the rotation back, so `Rotate` serves both directions. Cosines and sines
-are computed in the kernel: that hides behind the memory traffic, where a table would add to it.
+A rotation's transpose is the rotation back, so `Rotate` serves both directions, unless a norm comes first.
 """
 
 import dataclasses
-import functools
-from collections.abc import Callable
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jaxkern._core.backend import Backend
+from jaxkern._core.kernel import Kernel
+from jaxkern._core.op import OpWithBackward
+from jaxkern._core.signature import Signature
+from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
+from jaxkern._engines.rows.plan import Plan, shape_obstacle
+from jaxkern._gpu.card import Target
+from jaxkern._gpu.launch import Ref
 from jaxkern._ops.norm import formulas as norm_formulas
 from jaxkern._ops.norm import reference as norm_reference
 from jaxkern._ops.rope import plans, rotation
-from jaxkern._ops.rope.angles import Angles, angle
-from jaxkern._ops.rope.rotation import Options
-from jaxkern._runtime import inline
-from jaxkern._runtime.axes import Maybe
-from jaxkern._runtime.kernel import Kernel
-from jaxkern._runtime.mosaic import Ref, Target
-from jaxkern._runtime.plan import Plan
-from jaxkern._runtime.rows import Rows, Tiles, map_rows
-from jaxkern._runtime.tiles import Tile
+from jaxkern._ops.rope.angles import Angles
+from jaxkern._ops.rope.formulas import Rotator
+from jaxkern._ops.rope.rotation import Operands, Options
 
 HEADS = "*batch seq heads D"
 
 
+class Saved(NamedTuple):
+    operands: Operands  # Without x, unless the backward pass needs it.
+    x_for_angles: Any  # x, if the angles are differentiated.
+
+
+class BackwardOperands(NamedTuple):
+    x: Any
+    dy: Any
+    scale: Any
+    angles: Any
+
+
 @dataclasses.dataclass(frozen=True)
-class Rotate(Kernel):
-    """Operands: x, a norm's scale or None, and the fields of `Angles`. Result: x rotated, after the norm if any."""
+class Rotate(OpWithBackward):
+    """Returns x rotated, after the norm if there is one."""
 
     options: Options
-    plan: Plan | None = None
+    plan: Plan | None = None  # For the sweep.
 
     @property
     def in_place(self) -> bool:
         return self.options.reuse_input
 
-    def signature(self, x: jax.Array, scale: Maybe, *angles: Any) -> str:
-        return f"{HEADS}, D, {Angles(*angles).signature(x)} -> {HEADS}"
+    def name(self, operands: Operands) -> str:
+        return "rms_norm_rope" if self.options.norm else "rope" if operands.angles.cos is None else "apply_rope"
 
-    def reference(self, x: jax.Array, scale: Maybe, *angles: Any) -> list[jax.Array]:
-        return [rotation.rotate(self.options, x, scale, Angles(*angles))]
+    def signature(self, operands: Operands) -> Signature:
+        return Signature(Operands(x=HEADS, scale="D", angles=operands.angles.signature(operands.x)), results=HEADS)
 
-    def run(self, target: Target, x: jax.Array, scale: Maybe, *angles: Any) -> list[jax.Array]:
-        norm = self.options.norm
+    def obstacle(self, operands: Operands) -> str | None:
+        if operands.angles.cos is not None and operands.angles.cos.size >= 2**31:
+            return "the kernel counts a table's entries in 32 bits"
+        return shape_obstacle(operands.x.shape, plans.MAX_WIDTH)
 
-        def formula(rows: Rows, rotate: Callable[..., jax.Array], x: jax.Array, scale: Maybe) -> Tiles:
-            return [rotate(norm_formulas.forward(norm, rows, x, scale, None) if norm else x)], []
+    def reference(self, operands: Operands) -> jax.Array:
+        return rotation.rotate(self.options, operands)
 
-        name = "rms_norm_rope_forward" if norm else "rope"
-        return _map_heads(formula, self.options, self.plan, target, name, [x], scale, Angles(*angles))
+    def launch(self, target: Target, operands: Operands) -> jax.Array:
+        options, x, pairs = self.options, operands.x, operands.angles.pairs
+        heads, width = x.shape[-2:]
+        in_place = options.reuse_input and x.size // width % plans.MIN_ROWS_IN_PLACE == 0
+        moved = 2 * pairs if in_place else width
+        # Halves that are too short to load apart stay in one tile, and each element's partner is read again.
+        plain = not (options.interleaved or options.norm or in_place)
+        rereads = plain and plans.too_short_to_split(pairs, x.dtype) and x.size < 2**31
+        edges = [] if rereads else plans.edges(moved, pairs, interleaved=options.interleaved)
+
+        def formula(rows: Rows, x: jax.Array, scale: Any, flat_x: Ref, angles: Angles) -> dict[str, Any]:
+            rotator = Rotator(options, rows, heads, pairs, angles)
+            x = norm_formulas.forward(options.norm, rows, x, scale, bias=None) if options.norm else x
+            return {"y": rotator.whole_heads(flat_x, x) if rereads else rotator.split_heads(x)}
+
+        tables = {"flat_x": x.ravel() if rereads else None, "angles": _flat(operands.angles)}
+        return map_rows(
+            formula,
+            Inputs({"x": x}, vectors={"scale": operands.scale}, tables=tables, edges=edges),
+            Outputs({"y": x.dtype}, in_place_columns=moved if in_place else None),
+            plan=self.plan or plans.fit(target.card, moved, edges, x.dtype, divisor=pairs if rereads else width),
+            target=target,
+            name="rms_norm_rope_forward" if options.norm else "rope",
+            approx_math=True,  # Within 4e-7 on [-pi, pi], which is where the angles lie.
+        )["y"]
+
+    def save(self, operands: Operands, y: jax.Array, differentiated: Operands) -> Saved:
+        x_for_angles = operands.x if any(differentiated.angles) else None
+        return Saved(operands if self.options.norm else operands._replace(x=None), x_for_angles)
+
+    def backward(self, backend: Backend, saved: Saved, dy: jax.Array, dtypes: Operands) -> Operands:
+        operands = saved.operands
+        if self.options.norm:
+            gradients = NormRotateBackward(self.options)(backend, BackwardOperands(dy=dy, **operands._asdict()))
+        else:
+            dx = Rotate(self.options.transposed())(backend, operands._replace(x=dy))
+            gradients = Operands(x=dx, scale=None, angles=None)
+        if saved.x_for_angles is None:
+            return gradients
+        dangles = rotation.angle_cotangents(self.options, operands._replace(x=saved.x_for_angles), dy)
+        return gradients._replace(angles=dangles)
 
 
 @dataclasses.dataclass(frozen=True)
-class NormBackward(Kernel):
-    """The cotangents of x and, in float32, of the scale, for a `Rotate` with a norm."""
+class NormRotateBackward(Kernel):
+    """Returns the cotangents of x and, in float32, of the scale, for a `Rotate` with a norm."""
 
     options: Options
-    plan: Plan | None = None
 
-    def signature(self, x: jax.Array, dy: jax.Array, scale: Maybe, *angles: Any) -> str:
-        return f"{HEADS}, {HEADS}, D, {Angles(*angles).signature(x)} -> {HEADS}" + ("" if scale is None else ", D")
+    def signature(self, operands: BackwardOperands) -> Signature:
+        axes = BackwardOperands(x=HEADS, dy=HEADS, scale="D", angles=operands.angles.signature(operands.x))
+        return Signature(axes, results=Operands(x=HEADS, scale="D", angles=None))
 
-    def reference(self, x: jax.Array, dy: jax.Array, scale: Maybe, *angles: Any) -> list[jax.Array]:
+    def reference(self, operands: BackwardOperands) -> Operands:
         assert self.options.norm
-        g = rotation.rotate(self.options.transposed(), dy.astype(jnp.float32), None, Angles(*angles))
-        dx, *dscale = norm_reference.backward(self.options.norm, x, g, scale)
-        return [dx.astype(x.dtype), *dscale]
+        dy = Operands(operands.dy.astype(jnp.float32), scale=None, angles=operands.angles)
+        unrotated = rotation.rotate(self.options.transposed(), dy)
+        gradients = norm_reference.backward(self.options.norm, operands.x, unrotated, operands.scale)
+        return Operands(x=gradients.x.astype(operands.x.dtype), scale=gradients.scale, angles=None)
 
-    def run(self, target: Target, x: jax.Array, dy: jax.Array, scale: Maybe, *angles: Any) -> list[jax.Array]:
-        def formula(rows: Rows, rotate: Callable[..., jax.Array], x: jax.Array, dy: jax.Array, scale: Maybe) -> Tiles:
-            assert self.options.norm
-            dx, dscale = norm_formulas.backward(self.options.norm, rows, x, rotate(dy), scale)
-            return [dx], dscale
+    def launch(self, target: Target, operands: BackwardOperands) -> Operands:
+        options, x, pairs, has_scale = self.options, operands.x, operands.angles.pairs, operands.scale is not None
+        heads, width = x.shape[-2:]
 
-        options, sums = self.options.transposed(), int(scale is not None)
-        name = "rms_norm_rope_backward"
-        return _map_heads(formula, options, self.plan, target, name, [x, dy], scale, Angles(*angles), sums=sums)
+        def formula(rows: Rows, x: jax.Array, dy: jax.Array, scale: Any, angles: Angles) -> dict[str, Any]:
+            assert options.norm
+            dy = Rotator(options.transposed(), rows, heads, pairs, angles).split_heads(dy)
+            dx, dscale = norm_formulas.backward(options.norm, rows, x, dy, scale)
+            return {"x": dx, "scale": dscale}
 
-
-def _map_heads(
-    formula: Callable[..., Tiles],
-    options: Options,
-    plan: Plan | None,
-    target: Target,
-    name: str,
-    arrays: list[jax.Array],
-    scale: Maybe,
-    angles: Angles,
-    sums: int = 0,
-) -> list[jax.Array]:
-    """`map_rows`, with a function that rotates a tile handed to `formula` after its `Rows`."""
-    x = arrays[0]
-    heads, width = x.shape[-2:]
-    in_place = options.reuse_input and x.size // width % plans.MIN_ROWS_IN_PLACE == 0
-    moved = 2 * angles.pairs if in_place else width
-    # Short halves are not loaded apart. The tile holds whole heads, and each element's partner is read again.
-    rereads = (
-        not (options.interleaved or options.norm or in_place or len(arrays) > 1)
-        and plans.too_short_to_split(angles.pairs, x.dtype)
-        and x.size < 2**31
-    )
-    edges = [] if rereads else plans.edges(moved, angles.pairs, options.interleaved)
-
-    def with_rotation(rows: Rows, *values: Any) -> Tiles:
-        *tiles, source, whole, rest, units, radians, cos, sin = values
-        turner = _Turner(options, rows, heads, angles.pairs, Angles(whole, rest, units, radians, cos, sin))
-        return formula(rows, functools.partial(turner.whole_heads, source) if rereads else turner.halves, *tiles)
-
-    flat = {name: a.ravel() for name in ("whole", "rest", "cos", "sin") if (a := getattr(angles, name)) is not None}
-    return map_rows(
-        with_rotation,
-        plan or plans.fit(moved, edges, angles.pairs if rereads else width, x.dtype, looping=bool(sums)),
-        target,
-        name=name,
-        arrays=arrays,
-        vectors=[scale],
-        tables=[x.ravel() if rereads else None, *angles._replace(**flat)],
-        out_dtypes=[x.dtype],
-        sums=sums,
-        edges=edges,
-        approx_math=True,  # Within 4e-7 on [-pi, pi], which is where the angles lie.
-        in_place=in_place,
-        stop=moved if in_place else None,
-    )
-
-
-@dataclasses.dataclass(frozen=True)
-class _Turner:
-    """Rotates a tile of heads, by the angles whose refs are in `refs`."""
-
-    options: Options
-    rows: Rows
-    heads: int
-    pairs: int
-    refs: Angles
-
-    def halves(self, x: jax.Array) -> jax.Array:
-        """For a tile that is split at `plans.edges`."""
-        target, tile = self.rows.target, self.rows.tile
-        parts = tile.split(x)
-        half = dataclasses.replace(tile, windows=tile.windows[:1])  # One element of each pair.
-        if self.options.interleaved:
-            half = dataclasses.replace(half, vec=tile.vec // 2, windows=(half.windows[0].halved(),))
-            parts[:1] = inline.unzip(target, parts[0], tile.layout, half.layout)
-        a, b, *unrotated = parts
-        a, b = rotation.turn(self.options, a, b, *self._cos_sin(half, half.column_index()))
-        rotated = [inline.zip_(target, a, b, half.layout, tile.layout)] if self.options.interleaved else [a, b]
-        return jnp.concatenate(rotated + unrotated, axis=1)
-
-    def whole_heads(self, source: Ref, x: jax.Array) -> jax.Array:
-        """For a tile that is not split. `source` is all of x, flat."""
-        rows, pairs = self.rows, self.pairs
-        column = rows.tile.column_index()
-        pair = lax.rem(column, jnp.int32(pairs))
-        index = rows.tile.wide(rows.index() * rows.width) + jnp.where(column < pairs, pair + pairs, pair)
-        partner = inline.gather(rows.target, source, index, rows.tile.layout).astype(jnp.float32)
-        y, _ = rotation.turn(
-            self.options, x, jnp.where(column < pairs, partner, -partner), *self._cos_sin(rows.tile, pair)
+        edges = plans.edges(width, pairs, interleaved=options.interleaved)
+        plan, tables = plans.fit(target.card, width, edges, x.dtype, divisor=width), {"angles": _flat(operands.angles)}
+        gradients = map_rows(
+            formula,
+            Inputs({"x": x, "dy": operands.dy}, vectors={"scale": operands.scale}, tables=tables, edges=edges),
+            Outputs({"x": x.dtype}, column_sums={"scale": jnp.float32 if has_scale else None}),
+            plan=plan.persistent(2) if has_scale else plan,
+            target=target,
+            name="rms_norm_rope_backward",
+            approx_math=True,
         )
-        return jnp.where(column < 2 * pairs, y, x)
+        return Operands(angles=None, **gradients)
 
-    def _cos_sin(self, tile: Tile, pair: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """For each element of `tile`, which belongs to pair number `pair` of its head."""
-        refs, rows = self.refs, self.rows
-        token = lax.rem(lax.div(rows.index(), jnp.int32(self.heads)), jnp.int32(refs.whole.shape[0]))
-        whole = tile.wide(rows.lookup(refs.whole, token))
 
-        def gather(ref: Ref, index: jax.Array) -> jax.Array:
-            return inline.gather(rows.target, ref, index, tile.layout)
-
-        if refs.cos is not None:
-            inside = (whole >= 0) & (whole < refs.cos.shape[0] // self.pairs)
-            index = jnp.where(inside, whole, 0) * self.pairs + pair
-            cos, sin = (gather(ref, index).astype(jnp.float32) for ref in (refs.cos, refs.sin))
-            return jnp.where(inside, cos, jnp.nan), sin
-        theta = angle(whole, gather(refs.units, pair), gather(refs.radians.at[0], pair))
-        if refs.rest is not None:
-            theta += tile.wide(rows.lookup(refs.rest, token)) * gather(refs.radians.at[1], pair)
-            theta -= jnp.round(theta * (0.5 / jnp.pi)) * (2 * jnp.pi)
-        return jnp.cos(theta), jnp.sin(theta)
+def _flat(angles: Angles) -> Angles:
+    """As `Rotator` indexes them."""
+    return jax.tree.map(jnp.ravel, angles._replace(radians=None))._replace(radians=angles.radians)

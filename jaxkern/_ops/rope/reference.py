@@ -25,7 +25,7 @@ def apply_rope(
     reuse_input: bool = False,
 ) -> jax.Array:
     """`jaxkern.apply_rope` in plain jnp."""
-    return rotate(*arguments.with_tables(x, cos, sin, positions, interleaved, reuse_input))
+    return rotate(*arguments.with_tables(x, cos, sin, positions, interleaved=interleaved, reuse_input=reuse_input))
 
 
 def rms_norm_rope(
@@ -38,4 +38,4 @@ def rms_norm_rope(
     scale_offset: float = 0.0,
 ) -> jax.Array:
     """`jaxkern.rms_norm_rope` in plain jnp."""
-    return rotate(*arguments.with_config(x, positions, config, (scale, epsilon, scale_offset)))
+    return rotate(*arguments.with_norm(x, scale, positions, config, epsilon=epsilon, scale_offset=scale_offset))

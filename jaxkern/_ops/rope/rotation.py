@@ -2,15 +2,15 @@
 
 import dataclasses
 import functools
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._core import precision
 from jaxkern._ops.norm import reference as norm_reference
 from jaxkern._ops.rope.angles import Angles, angle
-from jaxkern._runtime import precision
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,6 +36,12 @@ class Options:
         return dataclasses.replace(self, inverse=not self.inverse, norm=None)
 
 
+class Operands(NamedTuple):
+    x: Any
+    scale: Any  # Of the norm, if there is one.
+    angles: Any
+
+
 def turn(options: Options, a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Rotates the points (a, b)."""
     if options.gain != 1:
@@ -46,41 +52,41 @@ def turn(options: Options, a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.
 
 
 def cos_sin(angles: Angles) -> tuple[jax.Array, jax.Array]:
-    """Each token's cosines and sines: `angles.whole.shape + (pairs,)`."""
-    whole = angles.whole[..., None]
+    """Each token's cosines and sines: `angles.position.shape + (pairs,)`."""
+    position = angles.position[..., None]
     if angles.cos is not None:
-        inside = (whole >= 0) & (whole < angles.cos.shape[0])
-        tokens = jax.typeof(angles.whole).sharding
+        inside = (position >= 0) & (position < angles.cos.shape[0])
+        tokens = jax.typeof(angles.position).sharding
         sharding = tokens.update(spec=jax.P(*tokens.spec, None)) if tokens.mesh.explicit_axes else None
         # Widened before the lookup, so that a table's gradient is summed in float32.
         tables = (jnp.asarray(table, precision.working(table.dtype)) for table in (angles.cos, angles.sin))
         cos, sin = (
-            jnp.where(inside, table.at[angles.whole].get(mode="clip", out_sharding=sharding), jnp.nan)
+            jnp.where(inside, table.at[angles.position].get(mode="clip", out_sharding=sharding), jnp.nan)
             for table in tables
         )
         return cos, sin
-    units, fraction, frequency = (lax.broadcast_to_rank(x, whole.ndim) for x in (angles.units, *angles.radians))
-    theta = angle(whole, units, fraction)
-    if angles.rest is not None:
-        theta += angles.rest[..., None].astype(theta.dtype) * frequency
+    units, fraction, frequency = (lax.broadcast_to_rank(x, position.ndim) for x in (angles.units, *angles.radians))
+    theta = angle(position, units, fraction)
+    if angles.remainder is not None:
+        theta += angles.remainder[..., None].astype(theta.dtype) * frequency
     return jnp.cos(theta), jnp.sin(theta)
 
 
-def rotate(options: Options, x: jax.Array, scale: jax.Array | None, angles: Angles) -> jax.Array:
-    return _rotate(options, x, scale, *cos_sin(angles))
+def rotate(options: Options, operands: Operands) -> jax.Array:
+    return _rotate(options, operands.x, operands.scale, *cos_sin(operands.angles))
 
 
-def angle_cotangents(options: Options, x: jax.Array, scale: jax.Array | None, angles: Angles, dy: jax.Array) -> Angles:
+def angle_cotangents(options: Options, operands: Operands, dy: jax.Array) -> Angles:
     """The cotangents of float positions or of tables. Few models learn either, so XLA computes them."""
-    zeros = Angles(None)
+    angles = operands.angles
     if angles.cos is None:
-        (rest,) = jax.vjp(lambda rest: rotate(options, x, scale, angles._replace(rest=rest)), angles.rest)[1](dy)
-        return zeros._replace(rest=rest)
+        _, pullback = jax.vjp(lambda angles: rotate(options, operands._replace(angles=angles)), angles)
+        return Angles(position=None, remainder=pullback(dy)[0].remainder)
     per_token = (each.astype(jnp.float32) for each in cos_sin(angles))
-    dcos, dsin = jax.vjp(functools.partial(_rotate, options, x, scale), *per_token)[1](dy)
-    sums = _sum_by_position(jnp.concatenate([dcos, dsin], axis=-1), angles.whole, len(angles.cos))
+    dcos, dsin = jax.vjp(functools.partial(_rotate, options, operands.x, operands.scale), *per_token)[1](dy)
+    sums = _sum_by_position(jnp.concatenate([dcos, dsin], axis=-1), angles.position, len(angles.cos))
     dcos, dsin = jnp.split(sums, 2, axis=-1)
-    return zeros._replace(cos=dcos.astype(angles.cos.dtype), sin=dsin.astype(angles.sin.dtype))
+    return Angles(position=None, cos=dcos, sin=dsin)
 
 
 def _sum_by_position(values: jax.Array, positions: jax.Array, length: int) -> jax.Array:
@@ -107,7 +113,8 @@ def _sum_by_position(values: jax.Array, positions: jax.Array, length: int) -> ja
 def _rotate(options: Options, x: jax.Array, scale: jax.Array | None, cos: jax.Array, sin: jax.Array) -> jax.Array:
     y = x.astype(precision.working(x.dtype, cos.dtype, sin.dtype, *([] if scale is None else [scale.dtype])))
     if options.norm:
-        (y,) = norm_reference.norm(dataclasses.replace(options.norm, dtype=y.dtype), y, None, scale, None)
+        norm = dataclasses.replace(options.norm, dtype=y.dtype)
+        y = norm_reference.norm(norm, norm_reference.Operands(y, scale=scale)).y
     return _turn_heads(options, y, cos, sin).astype(x.dtype)
 
 

@@ -9,7 +9,7 @@ from typing import Any, ClassVar
 import jax.numpy as jnp
 import numpy as np
 
-from jaxkern._runtime import checks
+from jaxkern._core import checks
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)

@@ -1,16 +1,13 @@
-"""The public softmax and loss: the choice of backend, and the `custom_vjp` around their kernels."""
-
-import functools
-from typing import Any
+"""The public softmax and loss."""
 
 import jax
 from jax.typing import ArrayLike
 
+from jaxkern._core import checks
+from jaxkern._core.backend import Backend
 from jaxkern._ops.softmax import reference
-from jaxkern._ops.softmax.kernels import LogitCotangent, Softmax, Statistics
-from jaxkern._ops.softmax.reference import Loss
-from jaxkern._runtime import checks, mosaic, plan
-from jaxkern._runtime.backend import Backend
+from jaxkern._ops.softmax.kernels import Softmax
+from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 
 
 def softmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
@@ -20,7 +17,7 @@ def softmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
     >>> jk.softmax(jnp.array([1e30, -jnp.inf, 1e30])).tolist()
     [0.5, 0.0, 0.5]
     """
-    return _apply(False, x, backend)
+    return Softmax(log=False).apply(checks.floats("x", x, min_rank=1), backend)
 
 
 def log_softmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
@@ -30,7 +27,7 @@ def log_softmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
     >>> jk.log_softmax(jnp.array([0.0, -1000.0])).tolist()
     [0.0, -1000.0]
     """
-    return _apply(True, x, backend)
+    return Softmax(log=True).apply(checks.floats("x", x, min_rank=1), backend)
 
 
 def cross_entropy(
@@ -60,46 +57,12 @@ def cross_entropy(
     >>> [round(loss, 4) for loss in losses.tolist()]
     [0.6931, 0.0, nan]
     """
-    loss, operands = reference.checked(logits, labels, ignore_index, label_smoothing, z_loss, reuse_logits)
-    obstacle = mosaic.dtype_obstacle(operands[0].dtype) or plan.obstacle(operands[0].shape, plan.MAX_SPLIT)
-    mode, (x, checked_labels, classes) = Statistics(loss).prepare("cross_entropy", backend, operands, obstacle)
-    statistics = loss.statistics if mode == "xla" else functools.partial(_statistics, loss, mode)
-    return loss.from_statistics(checked_labels, classes.size, statistics(x, checked_labels, classes))
-
-
-def _apply(log: bool, x: Any, backend: Backend | None) -> jax.Array:
-    x = checks.floats("x", x, min_rank=1)
-    obstacle = mosaic.dtype_obstacle(x.dtype) or plan.obstacle(x.shape, plan.MAX_ON_CHIP)
-    mode, _ = Softmax(log).prepare("log_" * log + "softmax", backend, (x, None), obstacle)
-    return reference.normalise(log, x) if mode == "xla" else _softmax(log, mode, x)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _softmax(log: bool, mode: Backend, x: jax.Array) -> jax.Array:
-    return Softmax(log)(mode, x, None)[0]
-
-
-_softmax.defvjp(
-    lambda log, mode, x: (Softmax(log)(mode, x, None)[0], x),
-    lambda log, mode, x, dy: tuple(Softmax(log)(mode, x, dy)),
-)
-
-
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0, 1))
-def _statistics(loss: Loss, mode: Backend, *operands: jax.Array) -> list[jax.Array]:
-    return Statistics(loss)(mode, *operands)
-
-
-def _statistics_forward(loss: Loss, mode: Backend, *operands: jax.Array) -> Any:
-    results = Statistics(loss)(mode, *operands)
-    if loss.reuse_logits:  # XLA copies the logits unless every read of them must precede the backward pass.
-        results = jax.lax.optimization_barrier(results)
-    return results, (*operands, results[0])
-
-
-def _statistics_backward(loss: Loss, mode: Backend, saved: Any, cotangents: Any) -> Any:
-    _, dtotal, dpicked, dsum = [*cotangents, None][:4]  # The largest logit is a constant shift.
-    return LogitCotangent(loss.reuse_logits)(mode, *saved, dtotal, dpicked, dsum)[0], None, None
-
-
-_statistics.defvjp(_statistics_forward, _statistics_backward)
+    loss, operands = reference.checked(
+        logits,
+        labels,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        reuse_logits=reuse_logits,
+    )
+    return loss.from_statistics(operands, CrossEntropy(loss).apply(operands, backend))

@@ -1,144 +1,84 @@
-"""The kernels of softmax, which keeps a row on the chip, and of cross-entropy, which need not."""
+"""The kernels of softmax and log-softmax, which keep a whole row on the chip."""
 
 import dataclasses
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
+from jaxkern._core.backend import Backend
+from jaxkern._core.kernel import Kernel
+from jaxkern._core.op import OpWithBackward
+from jaxkern._core.signature import Signature
+from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
+from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan, shape_obstacle
+from jaxkern._gpu.card import Target
 from jaxkern._ops.softmax import plans, reference
-from jaxkern._ops.softmax.reference import IGNORED, Loss
-from jaxkern._runtime.axes import Maybe, present
-from jaxkern._runtime.kernel import Kernel
-from jaxkern._runtime.mosaic import Ref, Target
-from jaxkern._runtime.plan import Plan
-from jaxkern._runtime.rows import Rows, Tiles, map_rows, ordered_sum
+
+
+class BackwardOperands(NamedTuple):
+    x: Any
+    dy: Any
 
 
 @dataclasses.dataclass(frozen=True)
-class Softmax(Kernel):
-    """The softmax of x, or its logarithm; or, given `dy`, x's cotangent.
-
-    The backward pass starts again from x. The 16-bit result is too coarse to start from: a
-    log-probability near -10 is off by 3% once it is exponentiated.
-    """
-
+class Softmax(OpWithBackward):
     log: bool
-    plan: Plan | None = None
+    plan: Plan | None = None  # For the sweep.
 
-    def signature(self, x: jax.Array, dy: Maybe) -> str:
-        return "*rows D, *rows D -> *rows D"
+    def name(self, x: jax.Array) -> str:
+        return "log_softmax" if self.log else "softmax"
 
-    def reference(self, x: jax.Array, dy: Maybe) -> list[jax.Array]:
-        if dy is None:
-            return [reference.normalise(self.log, x)]
-        return list(jax.vjp(lambda x: reference.normalise(self.log, x), x)[1](dy))
+    def signature(self, x: jax.Array) -> Signature:
+        return Signature("*rows D", "*rows D")
 
-    def run(self, target: Target, x: jax.Array, dy: Maybe) -> list[jax.Array]:
-        def formula(rows: Rows, x: jax.Array, dy: Maybe) -> Tiles:
-            wide = rows.tile.wide
-            x -= wide(rows.maximum(x))
+    def obstacle(self, x: jax.Array) -> str | None:
+        return shape_obstacle(x.shape, MAX_ON_CHIP)
+
+    def reference(self, x: jax.Array) -> jax.Array:
+        return reference.normalise(x, log=self.log)
+
+    def launch(self, target: Target, x: jax.Array) -> jax.Array:
+        def formula(rows: Rows, x: jax.Array) -> dict[str, Any]:
+            broadcast = rows.tile.broadcast_columns
+            x -= broadcast(rows.max(x))
             e = jnp.exp(x)
-            if dy is None:
-                (total,) = rows.sums(e)
-                return [x - wide(jnp.log(total)) if self.log else e * wide(1 / total)], []
-            total, inner = rows.sums(e, dy if self.log else e * dy)
-            return [dy - e * wide(inner / total) if self.log else e * wide(1 / total) * (dy - wide(inner / total))], []
+            total = rows.sum(e)
+            return {"y": x - broadcast(jnp.log(total)) if self.log else e * broadcast(1 / total)}
 
-        return map_rows(
-            formula,
-            self.plan or plans.softmax(x.shape[-1], x.dtype, backward=dy is not None),
-            target,
-            name=f"{'log_' * self.log}softmax_{'forward' if dy is None else 'backward'}",
-            arrays=(x, dy),
-            out_dtypes=[x.dtype],
-            approx_math=True,
-        )
+        plan = self.plan or plans.softmax(target.card, x.shape[-1], x.dtype, backward=False)
+        inputs, outputs, name = Inputs({"x": x}), Outputs({"y": x.dtype}), f"{self.name(x)}_forward"
+        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["y"]
+
+    def backward(self, backend: Backend, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
+        return SoftmaxBackward(self)(backend, BackwardOperands(x, dy))
 
 
 @dataclasses.dataclass(frozen=True)
-class Statistics(Kernel):
-    """`Loss.statistics`. Blocks, and devices, each take some of a row's classes, and their results are merged."""
+class SoftmaxBackward(Kernel):
+    """Starts again from x. A 16-bit result is too coarse: exponentiated, a log-probability near -10 is off by 3%."""
 
-    loss: Loss
+    forward: Softmax
     plan: Plan | None = None
 
-    def signature(self, logits: jax.Array, labels: jax.Array, classes: jax.Array) -> str:
-        return "*rows classes, *rows, classes -> " + ", ".join(["*rows"] * (3 + bool(self.loss.label_smoothing)))
+    def signature(self, operands: BackwardOperands) -> Signature:
+        return Signature("*rows D", "*rows D")
 
-    def reference(self, logits: jax.Array, labels: jax.Array, classes: jax.Array) -> list[jax.Array]:
-        return self.loss.statistics(logits, labels, classes)
+    def reference(self, operands: BackwardOperands) -> jax.Array:
+        return jax.vjp(self.forward.reference, operands.x)[1](operands.dy)[0]
 
-    def run(self, target: Target, logits: jax.Array, labels: jax.Array, classes: jax.Array) -> list[jax.Array]:
-        smooths = bool(self.loss.label_smoothing)
+    def launch(self, target: Target, operands: BackwardOperands) -> jax.Array:
+        def formula(rows: Rows, x: jax.Array, dy: jax.Array) -> dict[str, Any]:
+            broadcast = rows.tile.broadcast_columns
+            e = jnp.exp(x - broadcast(rows.max(x)))
+            if self.forward.log:
+                total, dy_sum = rows.sum((e, dy))
+                return {"dx": dy - e * broadcast(dy_sum / total)}
+            total, weighted = rows.sum((e, e * dy))
+            return {"dx": e * broadcast(1 / total) * (dy - broadcast(weighted / total))}
 
-        def formula(rows: Rows, x: jax.Array) -> Tiles:
-            # Finite, or a part of a row that is all -inf would give NaN.
-            largest = jnp.maximum(rows.maximum(x), jnp.finfo(jnp.float32).min)
-            return [largest, *rows.sums(jnp.exp(x - rows.tile.wide(largest)), *[x] * smooths)], []
-
-        parts, totals, *logit_sums = map_rows(
-            formula,
-            self.plan or plans.loss(logits.shape[-1], logits.dtype, backward=False),
-            target,
-            name="cross_entropy_forward",
-            arrays=[logits],
-            row_dtypes=[jnp.float32] * (2 + smooths),
-            approx_math=True,
-        )
-        largest = jnp.max(parts, axis=0)
-        totals *= jnp.exp(parts - largest[None])
-        # Without the barrier, XLA could pick by the row count which products to fuse into the sum.
-        total = ordered_sum(lax.optimization_barrier(totals) if len(totals) > 1 else totals)
-        column = (labels - classes[0])[..., None]
-        picked = jnp.take_along_axis(logits, column, -1, mode="fill", fill_value=0, wrap_negative_indices=False)
-        return [largest, total, picked[..., 0].astype(jnp.float32), *map(ordered_sum, logit_sums)]
-
-    def merge(self, results: list[jax.Array], over: tuple[str, ...]) -> list[jax.Array]:
-        own, total, *sums = results
-        largest = lax.pmax(own, over)
-        return [largest, *lax.psum([total * jnp.exp(own - largest), *sums], over)]
-
-
-@dataclasses.dataclass(frozen=True)
-class LogitCotangent(Kernel):
-    """The logits' cotangent, from the largest logits and the cotangents of the other `Statistics`."""
-
-    in_place: bool = False
-    plan: Plan | None = None
-
-    def signature(self, *operands: Any) -> str:
-        return "*rows classes, *rows, classes, *rows, *rows, *rows, *rows -> *rows classes"
-
-    def reference(self, logits: jax.Array, labels: jax.Array, classes: jax.Array, *per_row: Any) -> list[jax.Array]:
-        columns = jax.tree.map(lambda each: each[..., None], (labels, *per_row))
-        cotangent = _cotangent(logits.astype(jnp.float32), lax.broadcast_to_rank(classes, logits.ndim), *columns)
-        return [cotangent.astype(logits.dtype)]
-
-    def run(
-        self, target: Target, logits: jax.Array, labels: jax.Array, classes: jax.Array, *per_row: Any
-    ) -> list[jax.Array]:
-        def formula(rows: Rows, x: jax.Array, first_class: Ref, *refs: Ref) -> Tiles:
-            values = [rows.tile.wide(rows.lookup(ref)) for ref in present(refs)]
-            return [_cotangent(x, first_class[0] + rows.tile.column_index(), *values)], []
-
-        return map_rows(
-            formula,
-            self.plan or plans.loss(logits.shape[-1], logits.dtype, backward=True),
-            target,
-            name="cross_entropy_backward",
-            arrays=[logits],
-            tables=[classes[:1], *(each.ravel() for each in present((labels, *per_row)))],
-            out_dtypes=[logits.dtype],
-            approx_math=True,
-            in_place=self.in_place,
-        )
-
-
-def _cotangent(
-    x: Any, classes: Any, label: Any, largest: Any, dtotal: Any, dpicked: Any, dsum: Any = None
-) -> jax.Array:
-    result = jnp.exp(x - largest) * dtotal + jnp.where(classes == label, dpicked, 0.0)
-    # An ignored row gets zeros even if its logits are not finite.
-    return jnp.where(label == IGNORED, 0.0, result if dsum is None else result + dsum)
+        x = operands.x
+        plan = self.plan or plans.softmax(target.card, x.shape[-1], x.dtype, backward=True)
+        inputs, outputs, name = Inputs(operands._asdict()), Outputs({"dx": x.dtype}), f"{self.forward.name(x)}_backward"
+        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]

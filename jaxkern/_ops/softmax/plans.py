@@ -2,18 +2,19 @@
 
 import numpy as np
 
-from jaxkern._runtime.plan import Plan
+from jaxkern._engines.rows.plan import Plan
+from jaxkern._gpu.card import Card
 
 
-def softmax(width: int, dtype: np.dtype, *, backward: bool) -> Plan:
-    """A block a tile wherever a warpgroup's registers hold a row; a looping cluster beyond that."""
+def softmax(card: Card, width: int, dtype: np.dtype, *, backward: bool) -> Plan:
+    """A block for each tile if a warpgroup's registers hold a row. Wider rows take a persistent cluster."""
     most = 128 if not backward and dtype.itemsize == 2 and width % 8 == 0 else 64
     for columns in (32, 64, most):
-        if (plan := Plan.fit(width, [dtype], columns=columns, elements=16)).shares == 1:
+        if (plan := Plan.fit(card, width, [dtype], columns=columns, elements=16)).warpgroups_per_row == 1:
             return plan
-    return Plan.fit(width, [dtype], columns=64, elements=16).looping(2)
+    return Plan.fit(card, width, [dtype], columns=64, elements=16).persistent(2)
 
 
-def loss(width: int, dtype: np.dtype, *, backward: bool) -> Plan:
+def loss(card: Card, width: int, dtype: np.dtype, *, backward: bool) -> Plan:
     """The forward pass has fewer, larger parts, because they have to be merged."""
-    return Plan.fit(width, [dtype], columns=16 if backward else 64, elements=32, split=True)
+    return Plan.fit(card, width, [dtype], columns=16 if backward else 64, elements=32, split=True)

@@ -2,21 +2,20 @@
 
 import dataclasses
 import numbers
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.typing import ArrayLike
 
-from jaxkern._runtime import checks, precision
+from jaxkern._core import checks, precision
 
 # What a label becomes once it is checked, if it is not a class.
 IGNORED, INVALID = -1, -2
 
 
-def normalise(log: bool, x: jax.Array) -> jax.Array:
+def normalise(x: jax.Array, *, log: bool) -> jax.Array:
     shifted = x.astype(precision.working(x.dtype))
     shifted -= lax.stop_gradient(jnp.max(shifted, axis=-1, keepdims=True, initial=-jnp.inf))
     total = jnp.sum(jnp.exp(shifted), axis=-1, keepdims=True)
@@ -25,12 +24,27 @@ def normalise(log: bool, x: jax.Array) -> jax.Array:
 
 def softmax(x: ArrayLike) -> jax.Array:
     """`jaxkern.softmax` in plain jnp."""
-    return normalise(False, checks.floats("x", x, min_rank=1))
+    return normalise(checks.floats("x", x, min_rank=1), log=False)
 
 
 def log_softmax(x: ArrayLike) -> jax.Array:
     """`jaxkern.log_softmax` in plain jnp."""
-    return normalise(True, checks.floats("x", x, min_rank=1))
+    return normalise(checks.floats("x", x, min_rank=1), log=True)
+
+
+class Operands(NamedTuple):
+    logits: Any
+    labels: Any  # int32: a class, `IGNORED` or `INVALID`.
+    classes: Any  # The number of each class. Split like the logits, it tells a device which classes it has.
+
+
+class Statistics(NamedTuple):
+    """What the loss needs to know of each row."""
+
+    largest: Any
+    total: Any  # The sum of exp(logit - largest).
+    picked: Any  # The label's logit.
+    logit_sum: Any = None  # Only for label smoothing.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -41,22 +55,24 @@ class Loss:
     z_loss: float
     reuse_logits: bool = False
 
-    def statistics(self, logits: jax.Array, labels: jax.Array, classes: jax.Array) -> list[jax.Array]:
-        """Each row's largest logit, sum of exp(logit - largest), label's logit and, for smoothing, sum of logits."""
-        x = jnp.where(labels[..., None] == IGNORED, 0, logits.astype(precision.working(logits.dtype)))
+    def statistics(self, operands: Operands) -> Statistics:
+        labels = operands.labels[..., None]
+        x = jnp.where(labels == IGNORED, 0, operands.logits.astype(precision.working(operands.logits.dtype)))
         largest = lax.stop_gradient(jnp.max(x, axis=-1, initial=jnp.finfo(x.dtype).min))
-        total = jnp.sum(jnp.exp(x - largest[..., None]), axis=-1)
-        picked = jnp.sum(jnp.where(labels[..., None] == lax.broadcast_to_rank(classes, x.ndim), x, 0), axis=-1)
-        return [largest, total, picked] + ([jnp.sum(x, axis=-1)] if self.label_smoothing else [])
+        return Statistics(
+            largest=largest,
+            total=jnp.sum(jnp.exp(x - largest[..., None]), axis=-1),
+            picked=jnp.sum(jnp.where(labels == lax.broadcast_to_rank(operands.classes, x.ndim), x, 0), axis=-1),
+            logit_sum=jnp.sum(x, axis=-1) if self.label_smoothing else None,
+        )
 
-    def from_statistics(self, labels: jax.Array, width: int, statistics: Sequence[jax.Array]) -> jax.Array:
-        largest, total, picked, *logit_sum = statistics
-        largest, log_total = lax.stop_gradient(largest), jnp.log(total)
+    def from_statistics(self, operands: Operands, statistics: Statistics) -> jax.Array:
+        labels, largest, log_total = operands.labels, lax.stop_gradient(statistics.largest), jnp.log(statistics.total)
         loss = log_total
         if self.label_smoothing < 1:
-            loss += (1 - self.label_smoothing) * (largest - picked)
+            loss += (1 - self.label_smoothing) * (largest - statistics.picked)
         if self.label_smoothing:
-            loss += self.label_smoothing * (largest - logit_sum[0] / width)
+            loss += self.label_smoothing * (largest - statistics.logit_sum / operands.classes.size)
         if self.z_loss:
             loss += self.z_loss * jnp.square(largest + log_total)
         # A product, so that the gradient of a row with a bad label is NaN too.
@@ -64,9 +80,8 @@ class Loss:
 
 
 def checked(
-    logits: Any, labels: Any, ignore_index: Any, label_smoothing: Any, z_loss: Any, reuse_logits: Any
-) -> tuple[Loss, tuple[jax.Array, jax.Array, jax.Array]]:
-    """The settings, and the logits, the int32 labels and the number of each class."""
+    logits: Any, labels: Any, *, ignore_index: Any, label_smoothing: Any, z_loss: Any, reuse_logits: Any
+) -> tuple[Loss, Operands]:
     logits, labels = checks.floats("logits", logits, min_rank=1), checks.indices("labels", labels, saturate=True)
     width = logits.shape[-1]
     if not width:
@@ -80,7 +95,11 @@ def checked(
     if ignore_index is not None and not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer or None; got {ignore_index!r}")
     smoothing = checks.number("label_smoothing", label_smoothing, at_least=0)
-    loss = Loss(smoothing, checks.number("z_loss", z_loss, at_least=0), checks.flag("reuse_logits", reuse_logits))
+    loss = Loss(
+        smoothing,
+        z_loss=checks.number("z_loss", z_loss, at_least=0),
+        reuse_logits=checks.flag("reuse_logits", reuse_logits),
+    )
     if loss.label_smoothing > 1:
         raise ValueError(f"label_smoothing must be at most 1; got {label_smoothing}")
 
@@ -88,7 +107,7 @@ def checked(
     result = jnp.where((labels >= 0) & (labels <= _last_class(width, limits.max)), labels.astype(jnp.int32), INVALID)
     if ignore_index is not None and limits.min <= int(ignore_index) <= limits.max:
         result = jnp.where(labels == labels.dtype.type(ignore_index), IGNORED, result)
-    return loss, (logits, result, jnp.arange(width, dtype=jnp.int32))
+    return loss, Operands(logits, labels=result, classes=jnp.arange(width, dtype=jnp.int32))
 
 
 def _last_class(width: Any, most: int) -> Any:
@@ -105,5 +124,12 @@ def cross_entropy(
     reuse_logits: bool = False,
 ) -> jax.Array:
     """`jaxkern.cross_entropy` in plain jnp. Here XLA places the gradient, so `reuse_logits` changes nothing."""
-    loss, (logits, labels, classes) = checked(logits, labels, ignore_index, label_smoothing, z_loss, reuse_logits)
-    return loss.from_statistics(labels, classes.size, loss.statistics(logits, labels, classes))
+    loss, operands = checked(
+        logits,
+        labels,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        reuse_logits=reuse_logits,
+    )
+    return loss.from_statistics(operands, loss.statistics(operands))

@@ -9,10 +9,11 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan
+from jaxkern._gpu.card import Card
 from jaxkern._ops.norm import plans
-from jaxkern._ops.norm.kernels import Backward
-from jaxkern._ops.norm.reference import Options
-from jaxkern._runtime.plan import MAX_ON_CHIP, Plan
+from jaxkern._ops.norm.kernels import BackwardOperands, NormBackward
+from jaxkern._ops.norm.reference import Operands, Options, Results
 from tests import support
 from tests.support import BF16, F16, F32, normal
 
@@ -127,9 +128,9 @@ def test_two_passes_over_split_rows(kernel, centre):
     """The design for the widest rows, on narrower ones and under vmap."""
     x, dy, dsum = (normal(i, (2, 5, 4601)) + np.float32(i == 0) * 50 for i in range(3))
     scale, options = normal(3, (2, 4601)), Options(centre, 1e-6, 1.0, x.dtype)
-    plan = Plan.fit(4601, [F32], columns=16, elements=32, split=True).looping(4)
-    backward = Backward(options, (x.dtype,), centre, plan)
-    got = jax.jit(jax.vmap(functools.partial(backward, kernel)))(x, dy, dsum, scale)
+    plan = Plan.fit(Card(), 4601, [F32], columns=16, elements=32, split=True).persistent(4)
+    backward = NormBackward(options, Operands(x.dtype, scale=x.dtype, bias=x.dtype if centre else None), plan)
+    got = jax.jit(jax.vmap(functools.partial(backward, kernel)))(BackwardOperands(x, dy, dsum, scale))
     with jax.enable_x64():
         oracle = jax.vmap(lambda x, scale: support.norm_oracle(centre, x, scale + 1))
         dx, dscale = jax.vjp(oracle, *support.f64((x, scale)))[1](support.f64(dy))
@@ -146,13 +147,19 @@ def test_wider_rows_take_the_reference():
 def test_every_width_has_a_plan_that_the_hardware_allows():
     edges = [2**k + d for k in range(9, 19) for d in (-8, -1, 0, 1, 8)]
     for width in [*range(1, 600), *(w for w in edges if w <= MAX_ON_CHIP), *range(601, MAX_ON_CHIP, 997)]:
-        for fit, centre in itertools.product((plans.forward, plans.backward), (False, True)):
-            for dtype in (np.dtype(BF16), np.dtype(F32)):
-                plan = fit(width, [dtype] * 2, [dtype], centre=centre)
-                team = plan.warpgroups * plan.cluster
-                assert width % plan.vec == 0 and plan.vec * plan.lanes * team <= width
-                assert plan.cluster <= 16 and plan.warpgroups <= 8
-                assert team == 1 or (plan.lanes == 128 and plan.depth <= 4)
+        for centre, dtype in itertools.product((False, True), (np.dtype(BF16), np.dtype(F32))):
+            forward = plans.forward(Card(), width, [dtype] * 2, Results(dtype, dtype), centre=centre)
+            for plan in (forward, plans.backward(Card(), width, [dtype] * 3, centre=centre)):
+                warpgroups = plan.warpgroups * plan.cluster_size
+                assert width % plan.vector_length == 0 and plan.chunk * warpgroups <= width
+                assert plan.cluster_size <= 16 and plan.warpgroups <= 8
+                assert warpgroups == 1 or (plan.threads_per_row == 128 and plan.rows_per_thread <= 4)
+
+
+def test_plans_follow_the_card():
+    assert plans.backward(Card(), 65536, [np.dtype(BF16)] * 3, centre=True).cluster_size == 16
+    plan = plans.backward(Card(max_cluster_size=8, max_load_bytes=8), 65536, [np.dtype(BF16)] * 3, centre=True)
+    assert (plan.cluster_size, plan.vector_length) == (8, 4)
 
 
 def test_wide_rows_in_the_interpreter_on_a_mesh():

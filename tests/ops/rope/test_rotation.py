@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._engines.rows.plan import Plan
 from jaxkern._ops.rope import arguments
 from jaxkern._ops.rope.kernels import Rotate
-from jaxkern._runtime.plan import Plan
 from tests import support
 from tests.support import BF16, F16, F32, assert_close, assert_same_bits, normal
 
@@ -206,11 +206,11 @@ def test_bad_arguments(call, error, message):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("lanes", [2, 4])
-def test_a_staged_tile_is_not_refilled_before_it_is_read(lanes):
+@pytest.mark.parametrize("threads_per_row", [2, 4])
+def test_a_staged_tile_is_not_refilled_before_it_is_read(threads_per_row):
     """Deep staging under a flood of small stores shows the race that the ring's fence prevents."""
     x = jax.random.normal(jax.random.key(0), (28, 4096, 9, 64), BF16)
-    options, x, scale, angles = arguments.with_config(x, None, jk.RopeConfig())
-    staged = Rotate(options, Plan(8, lanes, resident=12, stages=3))
+    options, operands = arguments.with_config(x, None, jk.RopeConfig(), reuse_input=False)
+    staged = Rotate(options, Plan(8, threads_per_row, blocks_per_sm=12, stages=3))
     want = jk.rope(x, backend="mosaic")
-    assert all(jnp.array_equal(staged("mosaic", x, scale, *angles)[0], want) for _ in range(5))
+    assert all(jnp.array_equal(staged("mosaic", operands), want) for _ in range(5))

@@ -1,0 +1,199 @@
+"""Runs a kernel on each device's own shard, whatever kind of mesh the operands are on.
+
+JAX's partitioner treats a kernel as a black box: it gathers the operands on an Auto mesh and
+refuses them on an Explicit one. Here the kernel's `Signature` tells it what may stay split.
+"""
+
+import dataclasses
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import numpy as np
+from jax import export, lax
+from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
+
+from jaxkern._core.signature import Axes, Names, Placement, Signature, mesh_axes, spec, splittable
+
+
+def launch_on_shards(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """Launches a `primitive.Call` on every device's shard of `arrays`, and joins the results."""
+    mesh, interpret = _mesh(arrays), call.backend == "interpret"
+    if set(mesh.axis_types) == {AxisType.Manual} or (interpret and mesh.empty):
+        return call.launch_on_one_device((1,) * len(arrays), *arrays)
+    if _is_auto(mesh) and not interpret:  # The interpreter's callbacks cannot run in XLA's partitioner.
+        return _with_custom_partitioning(call, arrays)
+    return _with_shard_map(call, arrays)
+
+
+def export_obstacle(ctx: Any) -> str | None:
+    """Why a launch cannot be part of the program that `ctx` lowers, if it cannot."""
+    if ctx.module_context.lowering_parameters.for_export and _needs_partitioner(ctx):
+        return "on an Auto mesh a kernel is partitioned by a Python callback, which cannot be saved"
+    return None
+
+
+def device_request(arrays: Sequence[jax.Array]) -> Any:
+    """A parameter for a primitive that will be lowered to a launch on arrays whose types name no mesh.
+
+    The program may still have one. JAX tells a lowering of it only if a `custom_partitioning` stands
+    somewhere in the traced program, so this is a jaxpr that holds one and never runs.
+    """
+    return _jaxpr_with_custom_partitioning() if _mesh(arrays).empty else None
+
+
+def with_devices(ctx: Any) -> Any:
+    """The lowering context with the mesh that the operands' types name, where JAX has passed none.
+
+    `device_request` cannot serve here, because JAX then refuses an `AbstractMesh`. The partitioner
+    reads only the mesh's shape and names, so any devices will do.
+    """
+    context = ctx.module_context.axis_context
+    if getattr(context, "device_assignment", ()) is not None:
+        return ctx
+    devices = (jax.local_devices()[0],) * context.num_devices
+    context = dataclasses.replace(context, device_assignment=devices, abstract_mesh=_mesh(ctx.avals_in))
+    return ctx.replace(module_context=ctx.module_context.replace(axis_context=context))
+
+
+def drawback(signature: Signature, operands: Any) -> str | None:
+    """Why the kernel would need data gathered that the reference does not, if the types show it."""
+    arrays = jax.tree.leaves(operands)
+    mesh = _mesh(arrays)
+    if len(set(mesh.axis_types)) > 1 and any(mesh.shape[axis] > 1 for axis in mesh.auto_axes):
+        return "the mesh mixes Auto axes with others"
+    specs = [jax.typeof(x).sharding.spec for x in arrays]
+    if any(each.unreduced or each.reduced for each in specs):
+        return "an operand is sharded as reduced or unreduced"
+    axes = signature.axes(operands)
+    if any(mesh.shape[axis] > 1 for axis in mesh_axes(_typed_placement(axes, arrays, mesh), axes.whole())):
+        return "the feature axis is sharded"
+    return None
+
+
+def shard_alike(signature: Signature, operands: Any) -> Any:
+    """On an Explicit mesh, splits each axis of every operand as the first operand that has it does."""
+    arrays = jax.tree.leaves(operands)
+    mesh = _mesh(arrays)
+    if not mesh.explicit_axes or any(jax.typeof(x).sharding.spec.reduced for x in arrays):
+        return operands
+    axes = signature.axes(operands)
+    arrays = _reshard(arrays, axes.operands, _typed_placement(axes, arrays, mesh), mesh)
+    return jax.tree.unflatten(jax.tree.structure(operands), arrays)
+
+
+def vary_alike(operands: Any) -> Any:
+    """Inside a `shard_map`, marks every operand as varying over each mesh axis that any of them varies over."""
+    varying = frozenset().union(*map(varying_axes, jax.tree.leaves(operands)))
+
+    def vary(x: jax.Array) -> jax.Array:
+        missing = varying - varying_axes(x)
+        return lax.pcast(x, tuple(sorted(missing)), to="varying") if missing else x
+
+    return jax.tree.map(vary, operands)
+
+
+def varying_axes(x: Any) -> frozenset[str]:
+    """The axes of an enclosing `shard_map` over which `x` may differ."""
+    return jax.typeof(x).manual_axis_type.varying
+
+
+def _mesh(arrays: Sequence[Any]) -> AbstractMesh:
+    types = (x if isinstance(x, jax.core.ShapedArray) else jax.typeof(x) for x in arrays)
+    meshes = [jax.sharding.get_abstract_mesh(), *(each.sharding.mesh for each in types)]
+    return next((mesh for mesh in meshes if not mesh.empty), meshes[0])
+
+
+def _is_auto(mesh: AbstractMesh) -> bool:
+    return not mesh.explicit_axes and not mesh.manual_axes
+
+
+def _needs_partitioner(ctx: Any) -> bool:
+    return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1 and _is_auto(_mesh(ctx.avals_in))
+
+
+@functools.cache
+def _jaxpr_with_custom_partitioning() -> Any:
+    nothing = custom_partitioning(lambda: None)
+    nothing.def_partition(partition=None)
+    return jax.make_jaxpr(lambda: nothing())()
+
+
+def _typed_placement(axes: Axes, arrays: Sequence[jax.Array], mesh: AbstractMesh) -> Placement:
+    return axes.place([jax.typeof(x).sharding.spec for x in arrays], [x.shape for x in arrays], mesh.shape)
+
+
+def _reshard(
+    arrays: Sequence[jax.Array], names: Sequence[Names], placement: Placement, mesh: AbstractMesh
+) -> list[jax.Array]:
+    if not mesh.explicit_axes:
+        return list(arrays)
+    return [jax.reshard(x, NamedSharding(mesh, spec(placement, n))) for x, n in zip(arrays, names, strict=True)]
+
+
+def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """For Explicit axes, whose shardings are known while tracing. Any Auto axes are gathered."""
+    mesh, axes = _mesh(arrays), call.axes(arrays)
+    given = _typed_placement(axes, arrays, mesh)
+    placement = splittable(given)
+
+    @jax.shard_map(
+        mesh=mesh,
+        in_specs=tuple(spec(placement, names) for names in axes.operands),
+        out_specs=[spec(placement, names) for names in axes.results],
+        check_vma=False,
+    )
+    def on_shards(*shards: jax.Array) -> list[jax.Array]:
+        results = call.launch_on_one_device(axes.replicas(placement, mesh.shape), *shards)
+        return call.merge(results, axes.summed_over(placement))
+
+    return _reshard(on_shards(*_reshard(arrays, axes.operands, placement, mesh)), axes.results, given, mesh)
+
+
+def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+    """For Auto axes or no mesh, where only the compiler knows the shardings. On one device this is a plain call."""
+    axes = call.axes(arrays)
+
+    @custom_partitioning
+    def whole(*arrays: jax.Array) -> list[jax.Array]:
+        return call.launch_on_one_device((1,) * len(arrays), *arrays)
+
+    # Equal layers share this function, but XLA partitions each of them anew. Lowering once saves
+    # that time, and keeps their kernels the same to the byte, so that they are compiled once too.
+    @functools.cache
+    def lowered(platform: str, replicas: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
+        allowed = [export.DisabledSafetyCheck.custom_call(name) for name in ("mosaic_gpu_v2", "AllocateBuffer")]
+        with jax.set_mesh(None):
+            launch = jax.jit(functools.partial(call.launch_on_one_device, replicas))
+            return export.export(launch, platforms=[platform], disabled_checks=allowed)(*shards).call
+
+    def partition(mesh: Mesh, operands: Any, _: Any) -> Any:
+        placement: Placement = {}
+        if mesh.empty:  # The program names no mesh, so there are no axes to run over: use whole arrays.
+            mesh = Mesh(np.array(list(operands[0].sharding.device_set)), ("all",))
+        else:
+            specs, shapes = zip(*((x.sharding.spec, x.shape) for x in operands), strict=True)
+            placement = splittable(axes.place(specs, shapes, mesh.shape))
+        results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
+        inputs = tuple(NamedSharding(mesh, spec(placement, names)) for names in axes.operands)
+
+        platform = "cpu" if mesh.devices.flat[0].platform == "cpu" else "cuda"
+        shards = (jax.ShapeDtypeStruct(s.shard_shape(x.shape), x.dtype) for s, x in zip(inputs, operands, strict=True))
+        one_device = lowered(platform, axes.replicas(placement, mesh.shape), *shards)
+
+        def on_shards(*arrays: jax.Array) -> list[jax.Array]:
+            # This is traced while compiling, maybe under the caller's Explicit mesh. `mesh` is all Auto.
+            with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
+                return call.merge(one_device(*arrays), axes.summed_over(placement))
+
+        return mesh, on_shards, results, inputs
+
+    rule = SdyShardingRule(
+        tuple(ArrayMapping(*names) for names in axes.operands),
+        tuple(ArrayMapping(*names) for names in axes.results),
+        need_replication_factors=axes.whole(),
+    )
+    whole.def_partition(partition, sharding_rule=rule)
+    return whole(*arrays)

@@ -1,0 +1,163 @@
+"""The JAX primitive that stands for a kernel in a traced program.
+
+Its types and derivatives come from the kernel's reference, and vmap adds an axis to it. Only when the
+program is lowered, and the platform and the mesh are known, does it become a launch or the reference.
+A `custom_jvp` could not do this job: `scan` drops that rule when it linearises its body.
+"""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+from jax import export, lax
+from jax.experimental import io_callback
+from jax.extend.core import Primitive, no_effects
+from jax.interpreters import ad, batching, mlir
+
+from jaxkern._core import partition
+from jaxkern._core.backend import Backend
+from jaxkern._core.signature import Axes
+from jaxkern._gpu.card import Target
+
+_MAX_GRID = 65535  # CUDA's limit on the grid axis that vmap adds.
+
+kernel_p = Primitive("jaxkern")
+kernel_p.multiple_results = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Call:
+    """The primitive's settings. Its methods take and return the leaves of a `Kernel`'s operands and results."""
+
+    kernel: Any
+    backend: Backend
+    operand_tree: Any
+    result_tree: Any
+    vmap_axes: int = 0  # How many leading axes vmap has added to every operand and result.
+
+    def bind(self, *arrays: jax.Array) -> list[jax.Array]:
+        return kernel_p.bind(*arrays, call=self, asks_for_devices=partition.device_request(arrays))
+
+    def axes(self, arrays: Sequence[Any]) -> Axes:
+        operands = self.operand_tree.unflatten(arrays)
+        results = self.result_tree.unflatten(range(self.result_tree.num_leaves))
+        # The kernel picks its signature by the ranks that it will see.
+        unbatched = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[self.vmap_axes :], x.dtype), operands)
+        return self.kernel.signature(unbatched).axes(operands, results, self.vmap_axes)
+
+    def reference(self, *arrays: jax.Array) -> list[jax.Array]:
+        reference = functools.reduce(lambda f, _: jax.vmap(f), range(self.vmap_axes), self.kernel.reference)
+        return jax.tree.leaves(reference(self.operand_tree.unflatten(arrays)))
+
+    def launch(self, *arrays: jax.Array) -> list[jax.Array]:
+        return partition.launch_on_shards(self, arrays)
+
+    def launch_on_one_device(self, replicas: Sequence[int], *shards: jax.Array) -> list[jax.Array]:
+        target = Target.of(interpret=self.backend == "interpret", replicas=self.operand_tree.unflatten(replicas))
+        results = _launch_vmapped(self.kernel, target, self.vmap_axes, self.operand_tree.unflatten(shards))
+        return self.result_tree.flatten_up_to(results)
+
+    def merge(self, results: Sequence[jax.Array], over: Sequence[tuple[str, ...]]) -> list[jax.Array]:
+        return jax.tree.leaves(self.kernel.merge(*map(self.result_tree.unflatten, (results, over))))
+
+
+# jit makes equal calls share one trace and one lowered function, so equal layers compile one kernel.
+@functools.partial(jax.jit, static_argnames=("kernel", "backend"))
+def bind(kernel: Any, backend: Backend, operands: Any) -> Any:
+    arrays, operand_tree = jax.tree.flatten(operands)
+    call = Call(kernel, backend, operand_tree, jax.tree.structure(jax.eval_shape(kernel.reference, operands)))
+    return call.result_tree.unflatten(call.bind(*arrays))
+
+
+def symbolic_obstacle(arrays: Sequence[Any]) -> str | None:
+    for x in arrays:
+        if any(map(export.is_symbolic_dim, x.shape)):
+            return f"a kernel is built for one shape, and {x.shape} is symbolic"
+    return None
+
+
+@kernel_p.def_impl
+def _run_eagerly(*arrays: jax.Array, call: Call, **_: Any) -> list[jax.Array]:
+    with jax.disable_jit(False):
+        return jax.jit(Call.bind, static_argnums=0)(call, *arrays)
+
+
+@kernel_p.def_effectful_abstract_eval
+def _result_types(*avals: Any, call: Call, **_: Any) -> tuple[Any, Any]:
+    effects = no_effects
+    if call.backend == "interpret":  # The interpreter is made of ordered callbacks.
+        effects = jax.make_jaxpr(lambda: io_callback(print, None, ordered=True))().effects
+    return jax.make_jaxpr(call.reference)(*avals).out_avals, effects
+
+
+def _jvp(primals: Sequence[jax.Array], tangents: Sequence[Any], *, call: Call, **_: Any) -> Any:
+    # An operand with no tangent is held constant. A tangent of zeros could meet an infinity and give NaN.
+    moving = {i: tangent for i, tangent in enumerate(tangents) if not isinstance(tangent, ad.Zero)}
+
+    def reference(changed: dict[int, jax.Array]) -> list[jax.Array]:
+        return call.reference(*(changed.get(i, x) for i, x in enumerate(primals)))
+
+    return call.bind(*primals), jax.jvp(reference, [{i: primals[i] for i in moving}], [moving])[1]
+
+
+def _vmap(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *, call: Call, **_: Any) -> Any:
+    if all(dim is None for dim in dims):
+        results = call.bind(*arrays)
+        return results, [None] * len(results)
+    axes = call.axes([x if dim is None else _without(x, dim) for x, dim in zip(arrays, dims, strict=True)])
+    # If only rows are batched, and nothing is summed over them, the batch is just more rows.
+    only_rows = all(starred or dim is None for dim, starred in zip(dims, axes.starred_operands, strict=True))
+    as_rows = only_rows and not call.vmap_axes and all(axes.starred_results)
+    arrays = [
+        x if as_rows and not starred else batching.bdim_at_front(x, dim, axis.size, axis.explicit_mesh_axis)
+        for x, dim, starred in zip(arrays, dims, axes.starred_operands, strict=True)
+    ]
+    results = dataclasses.replace(call, vmap_axes=call.vmap_axes + (not as_rows)).bind(*arrays)
+    return results, [0] * len(results)
+
+
+def _without(x: jax.Array, dim: int) -> Any:
+    return jax.ShapeDtypeStruct(x.shape[:dim] + x.shape[dim + 1 :], x.dtype)
+
+
+def _lowering(on_cuda: bool) -> Callable[..., Any]:
+    def lower(ctx: Any, *values: Any, call: Call, **_: Any) -> Any:
+        # vmap can make a shape empty or symbolic after the op has chosen its backend.
+        obstacle = symbolic_obstacle(ctx.avals_in) or partition.export_obstacle(ctx)
+        if obstacle and call.backend != "auto":
+            raise ValueError(f'backend "{call.backend}" cannot be exported here: {obstacle}. Use "auto" or "xla".')
+        if obstacle or not all(x.size for x in ctx.avals_in) or (call.backend == "auto" and not on_cuda):
+            return mlir.lower_fun(call.reference)(ctx, *values)
+        # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
+        with jax.check_tracer_leaks(False):
+            return mlir.lower_fun(call.launch)(
+                ctx if call.backend == "interpret" else partition.with_devices(ctx), *values
+            )
+
+    return lower
+
+
+ad.primitive_jvps[kernel_p] = _jvp
+batching.fancy_primitive_batchers[kernel_p] = _vmap
+mlir.register_lowering(kernel_p, _lowering(on_cuda=True), platform="cuda")
+mlir.register_lowering(kernel_p, _lowering(on_cuda=False))
+
+
+@functools.partial(jax.jit, static_argnames=("kernel", "target", "vmap_axes"))
+def _launch_vmapped(kernel: Any, target: Target, vmap_axes: int, operands: Any) -> Any:
+    """Launches `kernel` for each index of the leading `vmap_axes` axes."""
+    if not vmap_axes:
+        return kernel.launch(target, operands)
+    batch = jax.tree.leaves(operands)[0].shape[:vmap_axes]
+    count = math.prod(batch)
+    operands = jax.tree.map(lambda x: x.reshape(count, *x.shape[vmap_axes:]), operands)
+    if kernel.in_place:
+        results = lax.map(functools.partial(kernel.launch, target), operands)
+    else:  # The examples run side by side, so each gets a part of the GPU.
+        card = dataclasses.replace(target.card, multiprocessors=max(target.card.multiprocessors // count, 1))
+        launch = functools.partial(kernel.launch, dataclasses.replace(target, card=card))
+        results = lax.map(launch, operands, batch_size=_MAX_GRID) if count > _MAX_GRID else jax.vmap(launch)(operands)
+    return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)

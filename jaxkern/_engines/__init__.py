@@ -1,0 +1,1 @@
+"""Ways to turn a formula into a kernel. They know no op."""

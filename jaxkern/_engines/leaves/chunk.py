@@ -1,0 +1,165 @@
+"""Loads and stores one block's chunk of one array among many.
+
+Pallas can choose between refs only by repeating the code
+that uses them, which makes a tree of arrays slow to compile, and it has no masked load for an
+array's last chunk. So on a GPU a jump table picks pointers instead, and one copy of the code
+serves every array.
+"""
+
+import dataclasses
+import functools
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, scf
+
+from jaxkern._gpu import inline
+from jaxkern._gpu.card import WARPGROUP, Target
+from jaxkern._gpu.launch import READ_REF, WRITE_REF, Ref
+from jaxkern._gpu.layouts import Layout
+
+_VECTOR_LENGTH = 4
+
+
+@dataclasses.dataclass(frozen=True)
+class Chunk:
+    """One block's work: chunk number `number`, of `size` elements, of array number `leaf`. The arrays have `sizes`."""
+
+    target: Target
+    sizes: tuple[int, ...]
+    size: int
+    leaf: jax.Array
+    number: jax.Array
+    valid: jax.Array  # How many elements lie inside the array.
+
+    @property
+    def layout(self) -> Layout:
+        return plgpu.Layout.WG_STRIDED((self.size,), vec_size=_VECTOR_LENGTH)
+
+    def index(self) -> jax.Array:
+        """Each element's place in its flattened array, modulo 2**32."""
+        start = lax.bitcast_convert_type(self.number * self.size, jnp.uint32)
+        return start + plgpu.broadcasted_iota(jnp.uint32, (self.size,), 0, layout=self.layout)
+
+    def load(self, tree: Any) -> Any:
+        """This chunk of each list in `tree`, with zeros past the array's end. A list has each array's flat ref."""
+        lists, structure = jax.tree.flatten(tree, is_leaf=_is_list)
+        return jax.tree.unflatten(structure, self._load(lists))
+
+    def store(self, tree: Any, values: Any) -> None:
+        """Writes this chunk of each list in `tree`, up to the array's end."""
+        lists = jax.tree.leaves(tree, is_leaf=_is_list)
+        self._store(lists, [x.astype(refs[0].dtype) for refs, x in zip(lists, jax.tree.leaves(values), strict=True)])
+
+    def _load(self, lists: Sequence[Sequence[Ref]]) -> list[jax.Array]:
+        if self.target.interpret:
+
+            def read(i: int, size: int) -> list[jax.Array]:
+                parts = (refs[i][pl.ds(self.number * self.size, size)] for refs in lists)
+                return [jnp.pad(part, (0, self.size - size)) for part in parts]
+
+            return self._switch(read)
+
+        def load(of: ir.Type, address: ir.Value, mask: ir.Value | None, _: None) -> ir.Value:
+            if mask is None:
+                return llvm.load(of, address)
+            return llvm.intr_masked_load(of, address, mask, alignment=_bytes(of), pass_thru=llvm.mlir_zero(of))
+
+        return self._transfer(load, lists, [])
+
+    def _store(self, lists: Sequence[Sequence[Ref]], values: Sequence[jax.Array]) -> None:
+        if self.target.interpret:
+
+            def write(i: int, size: int) -> None:
+                for refs, value in zip(lists, values, strict=True):
+                    refs[i][pl.ds(self.number * self.size, size)] = value[:size]
+
+            return self._switch(write)
+
+        def store(of: ir.Type, address: ir.Value, mask: ir.Value | None, value: ir.Value) -> None:
+            if mask is None:
+                llvm.store(value, address)
+            else:
+                llvm.intr_masked_store(value, address, mask, alignment=_bytes(of))
+
+        self._transfer(store, lists, values)
+
+    def _switch(self, branch: Callable[[int, int], Any]) -> Any:
+        """Calls `branch(leaf, valid)` with both as Python integers, which the interpreter needs."""
+        cases = [(i, n) for i, size in enumerate(self.sizes) for n in {min(size, self.size), size % self.size} - {0}]
+        which = sum(jnp.where((self.leaf == i) & (self.valid == n), k, 0) for k, (i, n) in enumerate(cases))
+        return lax.switch(which, [functools.partial(branch, *case) for case in cases])
+
+    def _transfer(self, move: Callable[..., Any], lists: Sequence[Sequence[Ref]], values: Sequence[Any]) -> Any:
+        """Calls `move(type, address, mask, register)` for each register of each list: a store if given values."""
+        count, registers = len(self.sizes), self.size // (WARPGROUP * _VECTOR_LENGTH)
+
+        def emit(leaf: ir.Value, number: ir.Value, valid: ir.Value, *rest: Any) -> list[list[ir.Value]]:
+            i32, i64 = ir.IntegerType.get_signless(32), ir.IntegerType.get_signless(64)
+            pointers, given = rest[: len(lists) * count], rest[len(lists) * count :]
+            bases = _pick(leaf, pointers, count)
+            start = arith.muli(arith.extui(i64, number), mgpu.c(self.size, i64))
+            first = arith.muli(mgpu.thread_idx(), mgpu.c(_VECTOR_LENGTH, i32))
+            elements = [mgpu.utils.dtype_to_ir_type(refs[0].dtype) for refs in lists]
+            types = [ir.VectorType.get((_VECTOR_LENGTH,), element) for element in elements for _ in range(registers)]
+
+            def moves(masked: bool) -> list[ir.Value]:
+                loaded = []
+                for (t, base), r in itertools.product(enumerate(bases), range(registers)):
+                    at = [
+                        arith.addi(first, mgpu.c(r * WARPGROUP * _VECTOR_LENGTH + k, i32))
+                        for k in range(_VECTOR_LENGTH)
+                    ]
+                    address = mgpu.utils.getelementptr(base, [arith.addi(start, arith.extui(i64, at[0]))], elements[t])
+                    mask = inline.register([_less(each, valid) for each in at]) if masked else None
+                    loaded.append(move(types[t * registers], address, mask, given[t][r] if given else None))
+                return [] if given else loaded
+
+            if any(size % self.size for size in self.sizes):
+                ragged = _less(valid, mgpu.c(self.size, i32))
+                branch = scf.IfOp(ragged, [] if given else types, has_else=True)  # type: ignore[call-arg, arg-type]
+                for arm, masked in ((branch.then_block, True), (branch.else_block, False)):
+                    with ir.InsertionPoint(arm):
+                        scf.yield_(moves(masked))
+                flat = list(branch.results)
+            else:
+                flat = moves(False)
+            return [list(each) for each in itertools.batched(flat, registers)]
+
+        args: list[tuple[Any, Any]] = [(scalar, inline.SCALAR) for scalar in (self.leaf, self.number, self.valid)]
+        args += [(ref, WRITE_REF if values else READ_REF) for refs in lists for ref in refs]
+        args += [(value, self.layout) for value in values]
+        return inline.call(emit, args, [] if values else [((self.size,), refs[0].dtype, self.layout) for refs in lists])
+
+
+def _pick(leaf: ir.Value, pointers: Sequence[ir.Value], count: int) -> list[ir.Value]:
+    """`pointers[leaf::count]`, through a jump table."""
+    if count == 1:
+        return list(pointers)
+    n = len(pointers) // count
+    code = [f"table: .branchtargets {', '.join(f'LEAF{i}' for i in range(count))}; brx.idx.uni ${n}, table;"]
+    for i in range(count):
+        moves = "".join(f"mov.b64 ${t}, ${n + 1 + t * count + i}; " for t in range(n))
+        code.append(f"LEAF{i}: {moves} bra.uni DONE;")
+    constraints = ",".join(["=l"] * n + ["r"] + ["l"] * len(pointers))
+    return inline.ptx("\n".join([*code, "DONE:"]), constraints, [leaf, *pointers], [pointers[0].type] * n)
+
+
+def _is_list(x: Any) -> bool:
+    return isinstance(x, list)
+
+
+def _less(a: ir.Value, b: ir.Value) -> ir.Value:
+    return arith.cmpi(arith.CmpIPredicate.slt, a, b)
+
+
+def _bytes(vector_type: ir.Type) -> int:
+    return mgpu.bitwidth(ir.VectorType(vector_type).element_type) // 8

@@ -1,0 +1,56 @@
+"""Turns an elementwise formula into one kernel over many arrays of different sizes."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._engines.leaves.chunk import Chunk
+from jaxkern._gpu.card import WARP, Target
+from jaxkern._gpu.launch import Ref, launch
+from jaxkern._gpu.layouts import row_layout
+
+MAX_LEAVES = 100  # With five pointers a leaf, this fills the 4 KB that a launch may always pass.
+
+
+def map_chunks(
+    formula: Callable[[Chunk, Any], Sequence[jax.Array] | None],
+    inputs: Any,
+    *,
+    sizes: Sequence[int],
+    chunk_size: int,
+    target: Target,
+    name: str,
+    partial_sums: int = 0,
+) -> Any:
+    """Runs `formula(chunk, refs of inputs)` in a block for each chunk of flat arrays with these `sizes`.
+
+    `chunk_size` is a multiple of 512. If the formula returns `partial_sums` float32 scalars, this returns
+    the sum of each over all chunks.
+    """
+    bounds = np.cumsum([0, *(pl.cdiv(size, chunk_size) for size in sizes)])
+    # A column for each array: its first block, the block after its last, its number, and its last chunk's length.
+    table = [bounds[:-1], bounds[1:], range(len(sizes)), [(size - 1) % chunk_size + 1 for size in sizes]]
+
+    def body(refs: Any, table: Ref, *partials: Ref) -> None:
+        # Each warp searches the whole table at once, four columns a thread.
+        block, layout = lax.axis_index("cluster"), row_layout(1, WARP, 4).reduce(0)
+        starts, stops, *rest = (plgpu.load(table.at[i], layout=layout, optimized=False) for i in range(4))
+        mine = (starts <= block) & (block < stops)
+        start, stop, leaf, tail = (jnp.sum(jnp.where(mine, row, 0), dtype=jnp.int32) for row in (starts, stops, *rest))
+        chunk = Chunk(
+            target, tuple(sizes), chunk_size, leaf, block - start, jnp.where(block == stop - 1, tail, chunk_size)
+        )
+        for i, value in enumerate(formula(chunk, refs) or ()):
+            partials[0][i, block] = value
+
+    blocks = int(bounds[-1])
+    out_type = jax.ShapeDtypeStruct((partial_sums, blocks), jnp.float32) if partial_sums else ()
+    kernel = launch(body, target, name=name, clusters=blocks, out_type=out_type)
+    partials = kernel(inputs, np.pad(np.array(table, np.int32), ((0, 0), (0, 4 * WARP - len(sizes)))))
+    return jnp.sum(partials, axis=1) if partial_sums else None

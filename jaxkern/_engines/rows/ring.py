@@ -1,0 +1,169 @@
+"""Fetches a persistent kernel's next tiles into a ring buffer in shared memory, so that loads never wait.
+
+The copy engine keeps several tiles in flight at no cost in registers. (Loading ahead into registers
+does not work: ptxas moves the loads down to their first use.) Pallas's `copy_gmem_to_smem` wants
+multiples of 128 bytes at aligned 32-bit offsets, so the copies are PTX. Each is widened to whole
+16-byte units. At an array's end that reads up to 15 bytes of its padding, which nothing uses.
+"""
+
+import dataclasses
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+
+from jaxkern._engines.rows.grid import Grid
+from jaxkern._engines.rows.tiles import Tile
+from jaxkern._gpu import inline
+from jaxkern._gpu.card import Target
+from jaxkern._gpu.launch import READ_REF, REDUCTION_BYTES, WRITE_REF, Ref
+
+# Sets the predicate p in the first thread of each warpgroup.
+_LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;"
+
+
+@dataclasses.dataclass(frozen=True)
+class Ring:
+    """Slots for `stages` tiles of each array, for each warpgroup of a block.
+
+    A segment is what one copy moves. A tile of whole rows is one segment, since it is contiguous in
+    memory. A warpgroup that has only a part of each row needs a segment for each row.
+    """
+
+    target: Target
+    dtypes: tuple[Any, ...]
+    warpgroups: int
+    segments: int
+    segment_length: int  # At most, in elements.
+    stages: int = 1
+    evict_first: bool = False
+
+    @classmethod
+    def of(cls, grid: Grid, dtypes: Sequence[Any], other_bytes: int, *, spare_cache: bool) -> "Ring | None":
+        """The ring for blocks that use `other_bytes` of shared memory. None if they do not loop, or no stage fits.
+
+        Fetching too far ahead pushes a kernel's partial sums out of the L2 cache. With `spare_cache`,
+        such a ring marks what it fetches as the first to be evicted.
+        """
+        plan, card = grid.plan, grid.target.card
+        if plan.blocks_per_sm is None or grid.clusters == grid.tiles:
+            return None
+        segments, length = 1, grid.tile_rows * grid.width
+        if plan.warpgroups_per_row > 1:
+            segments, length = grid.tile_rows, grid.chunks_per_warpgroup * plan.chunk
+        ring = cls(grid.target, tuple(dtypes), plan.warpgroups, segments, length)
+        blocks = min(math.ceil(plan.blocks_per_sm), 4)
+        # The bytes that one stage of all blocks on a multiprocessor fetches, and those that one block's takes up.
+        fetched = blocks * plan.warpgroups * segments * length * sum(dtype.itemsize for dtype in dtypes)
+        taken = plan.warpgroups * segments * sum(ring._capacity(dtype) * dtype.itemsize for dtype in dtypes)
+        wanted = min(max(round(card.bytes_in_flight / fetched), 1), 4) if plan.stages is None else plan.stages
+        reserved = other_bytes + REDUCTION_BYTES + 8192  # Mosaic pads each buffer to 1 KB.
+        stages = min(wanted, (card.shared_memory_bytes // blocks - reserved) // taken)
+        evict_first = spare_cache and stages * fetched > 1.1 * card.bytes_in_flight
+        return dataclasses.replace(ring, stages=stages, evict_first=evict_first) if stages > 0 else None
+
+    def buffers(self) -> list[Any]:
+        slots = (self.warpgroups, self.stages)
+        tiles = [plgpu.SMEM((*slots, self.segments, self._capacity(dtype)), dtype) for dtype in self.dtypes]
+        # A slot has two 64-bit mbarriers. One completes when the slot is full, the other when it has been read.
+        return [plgpu.SMEM((*slots, 4), jnp.int32), *tiles]
+
+    def start(self, buffers: Sequence[Ref]) -> None:
+        init = "@p mbarrier.init.shared::cta.b64"
+        inits = "".join(f"{init} [$0+{16 * i}], 1; {init} [$0+{16 * i + 8}], 128;" for i in range(self.stages))
+        code = f"{_LEADER} {inits} fence.mbarrier_init.release.cluster;"
+        inline.call(lambda barriers: inline.ptx(code, "l", [barriers]), [(self._slot(buffers[0], 0), WRITE_REF)])
+        inline.call(mgpu.warpgroup_barrier, [])
+
+    def fetch(
+        self, buffers: Sequence[Ref], refs: Sequence[Ref], tile: Tile, row: jax.Array, step: Any, wanted: jax.Array
+    ) -> None:
+        """If `wanted`, starts copying the tile at `row` for `step` of the loop."""
+        barrier, *rings = (self._slot(buffer, step) for buffer in buffers)
+        length = (tile.ranges[-1].stop - tile.ranges[0].start) * (tile.rows // self.segments)
+        args = [(barrier, WRITE_REF), (jnp.int32(length), inline.SCALAR), (wanted, inline.SCALAR)]
+        code = [
+            _LEADER,
+            "and.pred p, p, $2; .reg .b32 size; .reg .b64 from, policy;",
+            "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
+        ]
+        for ref, ring in zip(refs, rings, strict=True):
+            for segment in range(self.segments):
+                source, destination = f"${len(args)}", f"${len(args) + 1}"
+                args += [(self._source(ref, tile, row + segment), READ_REF), (ring.at[segment], WRITE_REF)]
+                code += [
+                    f"cvt.u32.u64 size, {source}; and.b32 size, size, 15; and.b64 from, {source}, -16;",
+                    f"mad.lo.u32 size, $1, {ref.dtype.itemsize}, size;",
+                    "add.u32 size, size, 15; and.b32 size, size, -16;",
+                    "@p mbarrier.expect_tx.shared::cta.b64 [$0], size;",
+                    "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
+                    + ".L2::cache_hint" * self.evict_first,
+                    f"[{destination}], [from], size, [$0]" + ", policy" * self.evict_first + ";",
+                ]
+        code += ["@p mbarrier.arrive.shared::cta.b64 _, [$0];"]
+        inline.call(lambda *values: inline.ptx("\n".join(code), "l,r,b" + ",l" * (len(args) - 3), values), args)
+
+    def take(
+        self, buffers: Sequence[Ref], refs: Sequence[Ref], tile: Tile, row: jax.Array, step: Any
+    ) -> list[jax.Array]:
+        """Waits for the tile that was fetched for `step`, and loads it. Its slot is free afterwards."""
+        barrier, *rings = (self._slot(buffer, step) for buffer in buffers)
+        phase = [(barrier, WRITE_REF), (lax.div(step, jnp.int32(self.stages)) & 1, inline.SCALAR)]
+        wait = ".reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra WAIT;"
+        inline.call(lambda *values: inline.ptx(wait, "l,r", values), phase)
+
+        height, origin = tile.rows // self.segments, tile.ranges[0].start
+        ranges = tuple(dataclasses.replace(r, start=r.start - origin, stop=r.stop - origin) for r in tile.ranges)
+        staged = dataclasses.replace(tile, rows=height, ranges=ranges)
+
+        def load(ref: Ref, ring: Ref, segment: int) -> jax.Array:
+            stride = self.segment_length // height
+            if tile.vector_length * ref.dtype.itemsize % 16 == 0:
+                return staged.load(ring.at[segment, : self.segment_length].reshape(height, stride), 0)
+            # Mosaic's own load could pick `ldmatrix`, which faults unless it is aligned to 16 bytes.
+            starts = _misalignment(self._source(ref, tile, row + segment)) + staged.iota(0, height) * stride
+            return inline.gather(
+                self.target, ring.at[segment], staged.broadcast_columns(starts) + staged.column_index(), tile.layout
+            )
+
+        pairs = zip(refs, rings, strict=True)
+        values = [
+            jnp.concatenate([load(ref, ring, segment) for segment in range(self.segments)]) for ref, ring in pairs
+        ]
+        # A barrier alone is not enough. Without the fence, a load can still be queued when the next copy lands.
+        release = f"""{_LEADER} mbarrier.arrive.shared::cta.b64 _, [$0+8]; @!p bra DONE;
+            WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0+8], $1; @!p bra WAIT;
+            fence.proxy.async.shared::cta; DONE: bar.warp.sync -1;"""
+        inline.call(lambda *values: inline.ptx(release, "l,r", values), phase)
+        return values
+
+    def _capacity(self, dtype: Any) -> int:
+        """Elements in a segment's buffer: the segment, what widening adds, and padding to 128 bytes."""
+        return pl.cdiv(self.segment_length * dtype.itemsize + 32, 128) * 128 // dtype.itemsize
+
+    def _slot(self, buffer: Ref, step: Any) -> Ref:
+        warpgroup = lax.axis_index("warpgroup") if self.warpgroups > 1 else 0
+        return buffer.at[
+            warpgroup, step % self.stages if isinstance(step, int) else lax.rem(step, jnp.int32(self.stages))
+        ]
+
+    @staticmethod
+    def _source(ref: Ref, tile: Tile, row: jax.Array) -> Ref:
+        return ref.at[row, pl.ds(tile.ranges[0].start, 1)]
+
+
+def _misalignment(ref: Ref) -> jax.Array:
+    """How many elements `ref` starts past a multiple of 16 bytes."""
+    code = f"cvt.u32.u64 $0, $1; and.b32 $0, $0, 15; shr.u32 $0, $0, {ref.dtype.itemsize.bit_length() - 1};"
+
+    def emit(pointer: ir.Value) -> list[list[ir.Value]]:
+        return [inline.ptx(code, "=r,l", [pointer], [ir.IntegerType.get_signless(32)])]
+
+    return inline.call(emit, [(ref, READ_REF)], [((), jnp.int32, inline.SCALAR)])[0]

@@ -1,0 +1,179 @@
+"""Register-level steps that Pallas cannot express, written with `inline_mgpu`.
+
+The interpreter cannot run inline code, so each step comes with its meaning in plain Pallas.
+"""
+
+import itertools
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from jaxkern._gpu.card import Target
+from jaxkern._gpu.launch import READ_REF, Ref
+from jaxkern._gpu.layouts import Layout
+
+SCALAR = plgpu.Layout.WG_SPLAT(())
+
+
+def call(
+    emit: Callable[..., Any], args: Sequence[tuple[Any, Any]], results: Sequence[tuple[Any, Any, Layout]] = ()
+) -> list[jax.Array]:
+    """Runs `emit` while the kernel is lowered.
+
+    Args:
+        emit: Takes each ref as a pointer, each scalar as an MLIR value and each array as a list of
+            one thread's registers (MLIR vectors). Returns such a list for each result.
+        args: Pairs of an argument and its layout, `SCALAR`, `READ_REF` or `WRITE_REF`.
+        results: The shape, dtype and layout of each result.
+    """
+    types = [plgpu.ShapeDtypeStruct(*result) for result in results]
+
+    def unpack(arg: Any, kind: Any) -> Any:
+        if isinstance(kind, plgpu.RefType):
+            return mgpu.utils.memref_ptr(arg)
+        return arg.registers.item() if kind is SCALAR else list(arg.registers.flat)
+
+    def pack(registers: list[ir.Value], of: Any) -> mgpu.FragmentedArray:
+        layout = of.layout.to_mgpu()
+        array = np.empty(len(registers), dtype=object)
+        array[:] = registers
+        return mgpu.FragmentedArray(
+            _registers=array.reshape(layout.registers_shape(of.shape)),
+            _layout=layout,
+            _is_signed=mgpu.utils.is_signed(of.dtype),
+        )
+
+    @plgpu.inline_mgpu(arg_types=[kind for _, kind in args], return_type=types)
+    def step(_: Any, *values: Any) -> list[mgpu.FragmentedArray]:
+        out = emit(*(unpack(value, kind) for value, (_, kind) in zip(values, args, strict=True)))
+        return [pack(registers, of) for registers, of in zip(out or (), types, strict=True)]
+
+    return step(*(arg for arg, _ in args))
+
+
+def ptx(code: str, constraints: str, args: Sequence[ir.Value], results: Sequence[ir.Type] = ()) -> list[ir.Value]:
+    """Emits a block of PTX. `$0`, `$1`, ... are the results and then the arguments."""
+    result_type: ir.Type
+    if len(results) > 1:
+        result_type = llvm.StructType.get_literal(list(results))
+    else:
+        result_type = results[0] if results else ir.Type.parse("!llvm.void")
+    out = llvm.inline_asm(result_type, list(args), "{\n" + code + "\n}", constraints, has_side_effects=True)
+    if len(results) > 1:
+        return [llvm.extractvalue(of, out, [i]) for i, of in enumerate(results)]
+    return [out] if results else []
+
+
+def elements(register: ir.Value) -> list[ir.Value]:
+    """The scalars in a register."""
+    return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]
+
+
+def register(scalars: Sequence[ir.Value]) -> ir.Value:
+    """The register that holds `scalars`."""
+    return vector.from_elements(ir.VectorType.get((len(scalars),), scalars[0].type), list(scalars))
+
+
+def gather(target: Target, ref: Ref, index: jax.Array, layout: Layout) -> jax.Array:
+    """`ref[index]` for a flat `ref`. Within a register, indices must count up from a multiple of its length."""
+    if target.interpret:
+        return ref[...][index]
+
+    def emit(base: ir.Value, indices: list[ir.Value]) -> list[list[ir.Value]]:
+        element = mgpu.utils.dtype_to_ir_type(ref.dtype)
+        of = layout.to_mgpu().registers_element_type(element)
+        return [[llvm.load(of, mgpu.utils.getelementptr(base, elements(each)[:1], element)) for each in indices]]
+
+    return call(emit, [(ref, READ_REF), (index, layout)], [(index.shape, ref.dtype, layout)])[0]
+
+
+def repeat(target: Target, value: jax.Array, layout: Layout, long_layout: Layout) -> jax.Array:
+    """Repeats each element of a tile with one-element registers, to fill the registers of `long_layout`."""
+    times = long_layout.to_mgpu().vector_length
+    if target.interpret:  # `jnp.repeat` changes the mesh's axis types, which the interpreter cannot follow.
+        return jnp.broadcast_to(value[..., None], (*value.shape, times)).reshape(len(value), -1)
+
+    def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
+        return [[register(elements(each) * times) for each in registers]]
+
+    rows, columns = value.shape
+    return call(emit, [(value, layout)], [((rows, columns * times), value.dtype, long_layout)])[0]
+
+
+def unzip(target: Target, value: jax.Array, layout: Layout, half_layout: Layout) -> list[jax.Array]:
+    """A tile's even and odd columns, in a layout with registers of half the length."""
+    if target.interpret:
+        return [value[:, 0::2], value[:, 1::2]]
+
+    def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
+        return [[register(elements(each)[odd::2]) for each in registers] for odd in (0, 1)]
+
+    rows, columns = value.shape
+    return call(emit, [(value, layout)], [((rows, columns // 2), value.dtype, half_layout)] * 2)
+
+
+def zip_(target: Target, even: jax.Array, odd: jax.Array, half_layout: Layout, layout: Layout) -> jax.Array:
+    """Undoes `unzip`."""
+    shape = (even.shape[0], 2 * even.shape[1])
+    if target.interpret:
+        return jnp.stack([even, odd], axis=-1).reshape(shape)
+
+    def emit(*halves: list[ir.Value]) -> list[list[ir.Value]]:
+        pairs = (zip(*map(elements, each), strict=True) for each in zip(*halves, strict=True))
+        return [[register([scalar for pair in each for scalar in pair]) for each in pairs]]
+
+    return call(emit, [(even, half_layout), (odd, half_layout)], [(shape, even.dtype, layout)])[0]
+
+
+def regroup(target: Target, value: jax.Array, layout: Layout, new_layout: Layout) -> jax.Array:
+    """Packs each thread's elements into the registers of a layout that differs only in vector length.
+
+    No data moves, so columns change places; regrouping back restores them.
+    """
+    length = new_layout.to_mgpu().vector_length
+    if target.interpret or length == layout.to_mgpu().vector_length:
+        return value
+
+    def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
+        scalars = [scalar for each in registers for scalar in elements(each)]
+        return [[register(group) for group in itertools.batched(scalars, length)]]
+
+    return call(emit, [(value, layout)], [(value.shape, value.dtype, new_layout)])[0]
+
+
+def pin_rounding(target: Target) -> None:
+    """Fixes which of the products emitted so far in this scope are fused into sums.
+
+    Left to itself, Mosaic's compiler picks by the surrounding code, so a row's last bit would change with
+    the size of its batch. Here a sum takes its right operand if that is a product, else its left.
+    """
+
+    def factors(value: Any) -> list[ir.Value]:
+        return list(value.owner.operands) if getattr(value.owner, "name", None) == "arith.mulf" else []
+
+    def emit() -> None:
+        for op in list(ir.InsertionPoint.current.block.operations):
+            if op.name not in ("arith.addf", "arith.subf", "arith.mulf"):
+                continue
+            op.attributes["fastmath"] = ir.Attribute.parse("#arith.fastmath<none>")
+            left, right = op.operands
+            if op.name == "arith.mulf" or not (factors(right) or factors(left)):
+                continue
+            signed = arith.negf if op.name == "arith.subf" else lambda value: value
+            with ir.InsertionPoint(op):
+                if factors(right):
+                    a, b = factors(right)
+                    op.result.replace_all_uses_with(llvm.intr_fma(signed(a), b, left))
+                else:
+                    a, b = factors(left)
+                    op.result.replace_all_uses_with(llvm.intr_fma(a, b, signed(right)))
+
+    if not target.interpret:
+        call(emit, [])

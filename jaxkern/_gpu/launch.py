@@ -1,0 +1,94 @@
+"""Launching a Mosaic GPU kernel."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._gpu.card import WARPGROUP, Target
+
+type Ref = Any  # Pallas has no public type for it.
+
+REDUCTION_BYTES = WARPGROUP * 16 * 4  # Scratch for `jnp.sum`: sixteen floats a thread between barriers.
+
+# Since JAX 0.12, inline code must say which refs it only reads, and a plain store refuses uncoalesced layouts.
+_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
+READ_REF, WRITE_REF = plgpu.RefType(**_READ_ONLY), plgpu.RefType()
+_unchecked_store = getattr(plgpu, "store", None)
+
+
+def launch(
+    body: Callable[..., None],
+    target: Target,
+    *,
+    name: str,
+    clusters: int,
+    out_type: Any = (),
+    scratch_types: Any = (),
+    warpgroups: int = 1,
+    cluster_size: int = 1,
+    approx_math: bool = False,
+) -> Callable[..., Any]:
+    """`body` as a function of arrays, run by `clusters` clusters of `cluster_size` blocks.
+
+    The body finds its cluster with `lax.axis_index("cluster")`. Where there are several, "block" gives its
+    block in that cluster and "warpgroup" its warpgroup in that block. No barriers are inserted for it, so
+    a thread may read only memory that the launch does not write, or that this same thread writes.
+    """
+    mesh: dict[str, Any] = {}
+    if warpgroups > 1:
+        mesh |= {"num_threads": warpgroups, "thread_name": "warpgroup"}
+    if cluster_size > 1:
+        mesh |= {"cluster": (cluster_size,), "cluster_names": ("block",)}
+    # The race detector's clocks are shared between devices, which gives false alarms on a mesh.
+    one_device = jax.sharding.get_abstract_mesh().size <= 1
+    kernel = plgpu.kernel(
+        body,
+        out_type=out_type,
+        scratch_types=scratch_types,
+        grid=(clusters,),
+        grid_names=("cluster",),
+        kernel_name=f"jaxkern_{name}",
+        compiler_params=plgpu.CompilerParams(
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            unsafe_no_auto_barriers=True,
+            reduction_scratch_bytes=REDUCTION_BYTES,
+            approx_math=approx_math,
+        ),
+        interpret=plgpu.InterpretGPUParams(detect_races=one_device) if target.interpret else None,
+        **mesh,
+    )
+    return lambda *operands: _in_own_buffers(kernel, *operands)
+
+
+def overwrite[T](arrays: T, write: Callable[[T], None]) -> T:
+    """A tree of arrays, after `write` has changed them through refs.
+
+    XLA reuses an array's buffer if nothing else needs it any more, and copies it first otherwise.
+    """
+    return _in_own_buffers(pl.run_state(write), arrays)
+
+
+def _in_own_buffers(kernel: Callable[..., Any], *operands: Any) -> Any:
+    """Calls `kernel` so that XLA gives each operand and result a buffer of its own.
+
+    XLA would otherwise fold a neighbouring slice or update into the call, and pass a pointer into
+    the larger array. Mosaic refuses one that is not aligned to 256 bytes, and a kernel that works in
+    place would read garbage. The barriers are gone by the time the program runs.
+    """
+    return lax.optimization_barrier(kernel(*lax.optimization_barrier(operands)))
+
+
+def store(ref: Ref, value: jax.Array) -> None:
+    """`ref[...] = value`, for a value of any size and layout."""
+    if value.size == 1:  # Mosaic stores a single element only as a scalar, which summing makes it.
+        ref[(0,) * value.ndim] = functools.reduce(jnp.sum, [0] * value.ndim, value)
+    elif _unchecked_store:
+        _unchecked_store(ref, value, optimized=False)
+    else:
+        ref[...] = value

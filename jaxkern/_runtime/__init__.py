@@ -1,1 +1,0 @@
-"""What every op shares: backends, transformations, sharding and kernel building blocks."""

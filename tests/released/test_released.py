@@ -1,0 +1,49 @@
+"""What each release promised: its signatures, and the optimizer state that it saved.
+
+`record.py` made the files beside this one. If a test fails, mend the code or write a migration; never edit them.
+"""
+
+import json
+import pathlib
+import pickle
+
+import jax
+import numpy as np
+import pytest
+from flax import serialization
+
+from jaxkern import optim
+from tests.released import record
+from tests.support import assert_close, assert_same_bits
+
+every_release = pytest.mark.parametrize(
+    "release", sorted(pathlib.Path(__file__).parent.glob("[0-9]*")), ids=lambda path: path.name
+)
+
+
+@every_release
+def test_signatures_only_gain_optional_parameters(release):
+    released, current = json.loads((release / "signatures.json").read_text()), record.signatures()
+    assert len(released) > 40
+    for name, old in released.items():
+        new = current[name]
+        assert set(old) <= set(new) and all("=" in each for each in set(new) - set(old)), name
+        before, after = ([each for each in side if each.startswith("POSITIONAL")] for side in (old, new))
+        assert after[: len(before)] == before, name
+
+
+@every_release
+@pytest.mark.parametrize("name", record.OPTIMIZERS)
+@pytest.mark.filterwarnings("ignore:Adam's second moment stalls")
+def test_saved_state_loads_whole_and_steps_on(release, name):
+    with record.small_pieces:
+        tx, params = record.OPTIMIZERS[name](), record.tree(0)
+        template = params, tx.init(params)
+        data = (release / f"{name}.msgpack").read_bytes()
+        loaded = serialization.from_bytes({"saved": template, "following": params}, data)
+        assert_same_bits(serialization.to_state_dict(loaded), serialization.msgpack_restore(data))
+        assert_same_bits(pickle.loads((release / f"{name}.pickle").read_bytes()), loaded["saved"])
+        params, state = jax.device_put(loaded["saved"], jax.tree.map(lambda x: x.sharding, template))
+        following, _ = optim.step(tx, record.tree(2), state, params)
+    assert_close(following, loaded["following"])
+    assert not np.array_equal(following["float32"], params["float32"])
