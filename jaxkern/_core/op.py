@@ -1,24 +1,58 @@
-"""`Op`: a forward kernel as a public function calls it. Here are the choice of backend and the one `custom_vjp`."""
+"""The op layer: what an op declares, the choice of its backend, and the one `custom_vjp`."""
 
 import abc
+import dataclasses
 import functools
-from typing import Any
+from typing import Any, ClassVar
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
 from jaxkern._core import partition, primitive
 from jaxkern._core.backend import Backend, choose
-from jaxkern._core.kernel import Kernel
+from jaxkern._core.signature import Signature
+from jaxkern._gpu.card import Target
+
+
+@dataclasses.dataclass(frozen=True)
+class Kernel(abc.ABC):
+    """A launch with its reference. Subclasses are frozen dataclasses of static settings.
+
+    Both take the same operands and return the same results. Each of those is one array, or a named tuple
+    in which an absent array is None.
+    """
+
+    plan: Any = dataclasses.field(default=None, kw_only=True)  # A launch shape in place of its own, for sweeps.
+    signature: ClassVar[Signature]
+    in_place = False  # Whether it writes to its operands through refs, which vmap cannot batch.
+
+    def signature_for(self, operands: Any, /) -> Signature:
+        """For kernels whose signature depends on their operands."""
+        return self.signature
+
+    @abc.abstractmethod
+    def reference(self, operands: Any, /) -> Any:
+        """The function in plain jnp. It also gives the results' types, and their derivatives."""
+
+    @abc.abstractmethod
+    def launch(self, target: Target, operands: Any, /) -> Any:
+        """The function on the GPU, for one device's arrays. None of them is empty."""
+
+    def merge(self, results: Any, over: Any) -> Any:
+        """Joins the devices' results. `over` has, in the place of each result, the mesh axes to join it across."""
+        return jax.tree.map(lambda x, axes: lax.psum(x, axes) if axes else x, results, over)
+
+    def __call__(self, backend: Backend, operands: Any) -> Any:
+        """Runs on a backend that `backend.choose` has returned."""
+        if backend == "xla" or any(x.size == 0 for x in jax.tree.leaves(operands)):
+            return self.reference(operands)
+        return primitive.bind(self, backend, operands)
 
 
 class Op(Kernel):
-    """An op with no backward kernel: its derivatives are its reference's."""
-
-    @abc.abstractmethod
-    def name(self, operands: Any, /) -> str:
-        """The public function's, for logs and errors."""
+    """A forward kernel as a public function calls it. Its derivatives are its reference's."""
 
     def obstacle(self, operands: Any, /) -> str | None:
         """Why the kernel cannot take these operands, if it cannot. Their dtypes are already known to suit it."""
@@ -28,13 +62,13 @@ class Op(Kernel):
         """Why the reference would be faster, if it would."""
         return None
 
-    def apply(self, operands: Any, backend: Backend | None) -> Any:
-        """Runs on the backend that the caller asks for, or on the better one."""
-        arrays, signature = jax.tree.leaves(operands), self.signature(operands)
+    def apply(self, name: str, operands: Any, backend: Backend | None) -> Any:
+        """Runs on the backend that the caller asks for, or on the better one. `name` is for logs and errors."""
+        arrays, signature = jax.tree.leaves(operands), self.signature_for(operands)
         floats = [x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
         obstacle = primitive.symbolic_obstacle(arrays) or dtype_obstacle(*floats) or self.obstacle(operands)
         drawback = self.drawback(operands) or partition.drawback(signature, operands)
-        backend = choose(self.name(operands), backend, obstacle=obstacle, drawback=drawback)
+        backend = choose(name, backend, obstacle=obstacle, drawback=drawback)
         operands = partition.shard_alike(signature, operands)
         if backend == "xla" or not isinstance(self, OpWithBackward):
             return self(backend, operands)
@@ -79,11 +113,11 @@ def _forward(op: OpWithBackward, backend: Backend, dtypes: Any, primals: Any) ->
 def _backward(op: OpWithBackward, backend: Backend, dtypes: Any, saved: Any, cotangents: Any) -> Any:
     cotangents = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
     gradients = op.backward(backend, saved, cotangents, dtypes)
-    return (jax.tree.map(_cast, gradients, dtypes, is_leaf=lambda x: x is None),)
 
+    def cast(gradient: Any, dtype: Any) -> Any:
+        return None if gradient is None or dtype is None else gradient.astype(dtype)
 
-def _cast(gradient: jax.Array | None, dtype: Any) -> jax.Array | None:
-    return None if gradient is None or dtype is None else gradient.astype(dtype)
+    return (jax.tree.map(cast, gradients, dtypes, is_leaf=lambda x: x is None),)
 
 
 _with_backward.defvjp(_forward, _backward, symbolic_zeros=True)

@@ -30,7 +30,8 @@ def launch_on_shards(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
 def export_obstacle(ctx: Any) -> str | None:
     """Why a launch cannot be part of the program that `ctx` lowers, if it cannot."""
-    if ctx.module_context.lowering_parameters.for_export and _needs_partitioner(ctx):
+    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
+    if ctx.module_context.lowering_parameters.for_export and devices > 1 and _is_auto(_mesh(ctx.avals_in)):
         return "on an Auto mesh a kernel is partitioned by a Python callback, which cannot be saved"
     return None
 
@@ -110,10 +111,6 @@ def _is_auto(mesh: AbstractMesh) -> bool:
     return not mesh.explicit_axes and not mesh.manual_axes
 
 
-def _needs_partitioner(ctx: Any) -> bool:
-    return getattr(ctx.module_context.axis_context, "num_devices", 1) > 1 and _is_auto(_mesh(ctx.avals_in))
-
-
 @functools.cache
 def _jaxpr_with_custom_partitioning() -> Any:
     nothing = custom_partitioning(lambda: None)
@@ -125,9 +122,7 @@ def _typed_placement(axes: Axes, arrays: Sequence[jax.Array], mesh: AbstractMesh
     return axes.place([jax.typeof(x).sharding.spec for x in arrays], [x.shape for x in arrays], mesh.shape)
 
 
-def _reshard(
-    arrays: Sequence[jax.Array], names: Sequence[Names], placement: Placement, mesh: AbstractMesh
-) -> list[jax.Array]:
+def _reshard(arrays: Sequence[Any], names: Sequence[Names], placement: Placement, mesh: AbstractMesh) -> list[Any]:
     if not mesh.explicit_axes:
         return list(arrays)
     return [jax.reshard(x, NamedSharding(mesh, spec(placement, n))) for x, n in zip(arrays, names, strict=True)]
@@ -138,13 +133,9 @@ def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     mesh, axes = _mesh(arrays), call.axes(arrays)
     given = _typed_placement(axes, arrays, mesh)
     placement = splittable(given)
+    in_specs, out_specs = ([spec(placement, names) for names in side] for side in (axes.operands, axes.results))
 
-    @jax.shard_map(
-        mesh=mesh,
-        in_specs=tuple(spec(placement, names) for names in axes.operands),
-        out_specs=[spec(placement, names) for names in axes.results],
-        check_vma=False,
-    )
+    @jax.shard_map(mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
     def on_shards(*shards: jax.Array) -> list[jax.Array]:
         results = call.launch_on_one_device(axes.replicas(placement, mesh.shape), *shards)
         return call.merge(results, axes.summed_over(placement))
@@ -190,10 +181,7 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array]) -> list[ja
 
         return mesh, on_shards, results, inputs
 
-    rule = SdyShardingRule(
-        tuple(ArrayMapping(*names) for names in axes.operands),
-        tuple(ArrayMapping(*names) for names in axes.results),
-        need_replication_factors=axes.whole(),
-    )
+    inputs, results = (tuple(ArrayMapping(*names) for names in side) for side in (axes.operands, axes.results))
+    rule = SdyShardingRule(inputs, results, need_replication_factors=axes.whole())
     whole.def_partition(partition, sharding_rule=rule)
     return whole(*arrays)

@@ -8,7 +8,7 @@ A `custom_jvp` could not do this job: `scan` drops that rule when it linearises 
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -46,14 +46,11 @@ class Call:
         results = self.result_tree.unflatten(range(self.result_tree.num_leaves))
         # The kernel picks its signature by the ranks that it will see.
         unbatched = jax.tree.map(lambda x: jax.ShapeDtypeStruct(x.shape[self.vmap_axes :], x.dtype), operands)
-        return self.kernel.signature(unbatched).axes(operands, results, self.vmap_axes)
+        return self.kernel.signature_for(unbatched).axes(operands, results, self.vmap_axes)
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         reference = functools.reduce(lambda f, _: jax.vmap(f), range(self.vmap_axes), self.kernel.reference)
         return jax.tree.leaves(reference(self.operand_tree.unflatten(arrays)))
-
-    def launch(self, *arrays: jax.Array) -> list[jax.Array]:
-        return partition.launch_on_shards(self, arrays)
 
     def launch_on_one_device(self, replicas: Sequence[int], *shards: jax.Array) -> list[jax.Array]:
         target = Target.of(interpret=self.backend == "interpret", replicas=self.operand_tree.unflatten(replicas))
@@ -107,7 +104,8 @@ def _vmap(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *,
     if all(dim is None for dim in dims):
         results = call.bind(*arrays)
         return results, [None] * len(results)
-    axes = call.axes([x if dim is None else _without(x, dim) for x, dim in zip(arrays, dims, strict=True)])
+    shapes = ([size for i, size in enumerate(x.shape) if i != dim] for x, dim in zip(arrays, dims, strict=True))
+    axes = call.axes([jax.ShapeDtypeStruct(shape, x.dtype) for shape, x in zip(shapes, arrays, strict=True)])
     # If only rows are batched, and nothing is summed over them, the batch is just more rows.
     only_rows = all(starred or dim is None for dim, starred in zip(dims, axes.starred_operands, strict=True))
     as_rows = only_rows and not call.vmap_axes and all(axes.starred_results)
@@ -119,31 +117,23 @@ def _vmap(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *,
     return results, [0] * len(results)
 
 
-def _without(x: jax.Array, dim: int) -> Any:
-    return jax.ShapeDtypeStruct(x.shape[:dim] + x.shape[dim + 1 :], x.dtype)
-
-
-def _lowering(on_cuda: bool) -> Callable[..., Any]:
-    def lower(ctx: Any, *values: Any, call: Call, **_: Any) -> Any:
-        # vmap can make a shape empty or symbolic after the op has chosen its backend.
-        obstacle = symbolic_obstacle(ctx.avals_in) or partition.export_obstacle(ctx)
-        if obstacle and call.backend != "auto":
-            raise ValueError(f'backend "{call.backend}" cannot be exported here: {obstacle}. Use "auto" or "xla".')
-        if obstacle or not all(x.size for x in ctx.avals_in) or (call.backend == "auto" and not on_cuda):
-            return mlir.lower_fun(call.reference)(ctx, *values)
-        # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
-        with jax.check_tracer_leaks(False):
-            return mlir.lower_fun(call.launch)(
-                ctx if call.backend == "interpret" else partition.with_devices(ctx), *values
-            )
-
-    return lower
+def _lower(ctx: Any, *values: Any, call: Call, on_cuda: bool, **_: Any) -> Any:
+    # vmap can make a shape empty or symbolic after the op has chosen its backend.
+    obstacle = symbolic_obstacle(ctx.avals_in) or partition.export_obstacle(ctx)
+    if obstacle and call.backend != "auto":
+        raise ValueError(f'backend "{call.backend}" cannot be exported here: {obstacle}. Use "auto" or "xla".')
+    if obstacle or not all(x.size for x in ctx.avals_in) or (call.backend == "auto" and not on_cuda):
+        return mlir.lower_fun(call.reference)(ctx, *values)
+    ctx = ctx if call.backend == "interpret" else partition.with_devices(ctx)
+    # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
+    with jax.check_tracer_leaks(False):
+        return mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays))(ctx, *values)
 
 
 ad.primitive_jvps[kernel_p] = _jvp
 batching.fancy_primitive_batchers[kernel_p] = _vmap
-mlir.register_lowering(kernel_p, _lowering(on_cuda=True), platform="cuda")
-mlir.register_lowering(kernel_p, _lowering(on_cuda=False))
+mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=True), platform="cuda")
+mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=False))
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "target", "vmap_axes"))

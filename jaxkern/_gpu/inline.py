@@ -96,56 +96,43 @@ def gather(target: Target, ref: Ref, index: jax.Array, layout: Layout) -> jax.Ar
 
 def repeat(target: Target, value: jax.Array, layout: Layout, long_layout: Layout) -> jax.Array:
     """Repeats each element of a tile with one-element registers, to fill the registers of `long_layout`."""
-    times = long_layout.to_mgpu().vector_length
+    times, (rows, columns) = long_layout.to_mgpu().vector_length, value.shape
     if target.interpret:  # `jnp.repeat` changes the mesh's axis types, which the interpreter cannot follow.
-        return jnp.broadcast_to(value[..., None], (*value.shape, times)).reshape(len(value), -1)
-
-    def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
-        return [[register(elements(each) * times) for each in registers]]
-
-    rows, columns = value.shape
-    return call(emit, [(value, layout)], [((rows, columns * times), value.dtype, long_layout)])[0]
+        return jnp.broadcast_to(value[..., None], (rows, columns, times)).reshape(rows, -1)
+    return _rearrange(lambda xs: [x for x in xs for _ in range(times)], [value], layout, long_layout, times)
 
 
 def unzip(target: Target, value: jax.Array, layout: Layout, half_layout: Layout) -> list[jax.Array]:
     """A tile's even and odd columns, in a layout with registers of half the length."""
     if target.interpret:
         return [value[:, 0::2], value[:, 1::2]]
-
-    def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
-        return [[register(elements(each)[odd::2]) for each in registers] for odd in (0, 1)]
-
-    rows, columns = value.shape
-    return call(emit, [(value, layout)], [((rows, columns // 2), value.dtype, half_layout)] * 2)
+    return [_rearrange(lambda xs, odd=odd: xs[odd::2], [value], layout, half_layout, 0.5) for odd in (0, 1)]
 
 
 def zip_(target: Target, even: jax.Array, odd: jax.Array, half_layout: Layout, layout: Layout) -> jax.Array:
     """Undoes `unzip`."""
-    shape = (even.shape[0], 2 * even.shape[1])
     if target.interpret:
-        return jnp.stack([even, odd], axis=-1).reshape(shape)
-
-    def emit(*halves: list[ir.Value]) -> list[list[ir.Value]]:
-        pairs = (zip(*map(elements, each), strict=True) for each in zip(*halves, strict=True))
-        return [[register([scalar for pair in each for scalar in pair]) for each in pairs]]
-
-    return call(emit, [(even, half_layout), (odd, half_layout)], [(shape, even.dtype, layout)])[0]
+        return jnp.stack([even, odd], axis=-1).reshape(len(even), -1)
+    return _rearrange(lambda *both: itertools.chain(*zip(*both, strict=True)), [even, odd], half_layout, layout, 2)
 
 
 def regroup(target: Target, value: jax.Array, layout: Layout, new_layout: Layout) -> jax.Array:
-    """Packs each thread's elements into the registers of a layout that differs only in vector length.
-
-    No data moves, so columns change places; regrouping back restores them.
-    """
-    length = new_layout.to_mgpu().vector_length
-    if target.interpret or length == layout.to_mgpu().vector_length:
+    """Takes a layout that differs only in vector length. Columns change places; regrouping back restores them."""
+    if target.interpret or new_layout.to_mgpu().vector_length == layout.to_mgpu().vector_length:
         return value
+    return _rearrange(lambda xs: xs, [value], layout, new_layout, 1)
 
-    def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
-        scalars = [scalar for each in registers for scalar in elements(each)]
-        return [[register(group) for group in itertools.batched(scalars, length)]]
 
-    return call(emit, [(value, layout)], [(value.shape, value.dtype, new_layout)])[0]
+def _rearrange(pick: Any, values: list[jax.Array], layout: Layout, new_layout: Layout, stretch: float) -> jax.Array:
+    """Fills each thread's new registers with `pick` of its old elements, for a last axis `stretch` times as long."""
+
+    def emit(*registers: list[ir.Value]) -> list[list[ir.Value]]:
+        picked = pick(*([scalar for each in own for scalar in elements(each)] for own in registers))
+        return [[register(group) for group in itertools.batched(picked, new_layout.to_mgpu().vector_length)]]
+
+    *leading, columns = values[0].shape
+    result = (*leading, int(columns * stretch)), values[0].dtype, new_layout
+    return call(emit, [(value, layout) for value in values], [result])[0]
 
 
 def pin_rounding(target: Target) -> None:

@@ -17,7 +17,8 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
 import jaxkern.reference
-from jaxkern._core import kernel, primitive
+from jaxkern._core import primitive
+from jaxkern._core.op import Kernel
 from tests import support
 from tests.contract.ops import OPS, SHAPE, every_op, every_rowwise_op
 from tests.support import assert_close, make_mesh
@@ -45,7 +46,7 @@ def launches(monkeypatch):
         return [each for direct in kind.__subclasses__() for each in (direct, *subclasses(direct))]
 
     monkeypatch.setattr(primitive, "_launch_vmapped", record)
-    for kind in subclasses(kernel.Kernel):
+    for kind in subclasses(Kernel):
         if "launch" in vars(kind) and kind.__module__.startswith("jaxkern"):
             monkeypatch.setattr(kind, "launch", lambda self, target, operands: self.reference(operands))
     with _cache_key(next(_keys)), jk.use_backend("mosaic"):  # Keeps these traces out of other tests' caches.

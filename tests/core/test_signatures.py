@@ -32,10 +32,7 @@ class Einsums(Op):
     results: Pair
     launched: list = dataclasses.field(default_factory=list)
 
-    def name(self, operands):
-        return "einsums"
-
-    def signature(self, operands):
+    def signature_for(self, operands):
         return Signature(*jax.tree.map(" ".join, (self.operands, self.results)))
 
     def reference(self, operands):
@@ -59,7 +56,7 @@ def run(op, kind, operands, specs, wrap=lambda f: f):
     mesh = make_mesh(kind, kind)
     placed = jax.device_put(operands, Pair(*(NamedSharding(mesh, spec) for spec in specs)))
     with jax.set_mesh(mesh):
-        return jax.jit(wrap(lambda operands: op.apply(operands, "mosaic")))(placed)
+        return jax.jit(wrap(lambda operands: op.apply("einsums", operands, "mosaic")))(placed)
 
 
 def test_names_follow_ranks_absent_arrays_and_vmap():

@@ -1,9 +1,7 @@
 """Loads and stores one block's chunk of one array among many.
 
-Pallas can choose between refs only by repeating the code
-that uses them, which makes a tree of arrays slow to compile, and it has no masked load for an
-array's last chunk. So on a GPU a jump table picks pointers instead, and one copy of the code
-serves every array.
+Pallas can choose between refs only by repeating the code that uses them, which is slow to compile, and it has
+no masked load for an array's last chunk. So on a GPU a jump table picks pointers, and one copy of the code serves all.
 """
 
 import dataclasses
@@ -51,46 +49,34 @@ class Chunk:
 
     def load(self, tree: Any) -> Any:
         """This chunk of each list in `tree`, with zeros past the array's end. A list has each array's flat ref."""
-        lists, structure = jax.tree.flatten(tree, is_leaf=_is_list)
-        return jax.tree.unflatten(structure, self._load(lists))
+        lists, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, list))
 
-    def store(self, tree: Any, values: Any) -> None:
-        """Writes this chunk of each list in `tree`, up to the array's end."""
-        lists = jax.tree.leaves(tree, is_leaf=_is_list)
-        self._store(lists, [x.astype(refs[0].dtype) for refs, x in zip(lists, jax.tree.leaves(values), strict=True)])
-
-    def _load(self, lists: Sequence[Sequence[Ref]]) -> list[jax.Array]:
-        if self.target.interpret:
-
-            def read(i: int, size: int) -> list[jax.Array]:
-                parts = (refs[i][pl.ds(self.number * self.size, size)] for refs in lists)
-                return [jnp.pad(part, (0, self.size - size)) for part in parts]
-
-            return self._switch(read)
+        def interpreted(i: int, size: int) -> list[jax.Array]:
+            return [jnp.pad(refs[i][pl.ds(self.number * self.size, size)], (0, self.size - size)) for refs in lists]
 
         def load(of: ir.Type, address: ir.Value, mask: ir.Value | None, _: None) -> ir.Value:
             if mask is None:
                 return llvm.load(of, address)
             return llvm.intr_masked_load(of, address, mask, alignment=_bytes(of), pass_thru=llvm.mlir_zero(of))
 
-        return self._transfer(load, lists, [])
+        values = self._switch(interpreted) if self.target.interpret else self._transfer(load, lists, [])
+        return jax.tree.unflatten(structure, values)
 
-    def _store(self, lists: Sequence[Sequence[Ref]], values: Sequence[jax.Array]) -> None:
-        if self.target.interpret:
+    def store(self, tree: Any, values: Any) -> None:
+        """Writes this chunk of each list in `tree`, up to the array's end."""
+        lists = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, list))
+        values = [x.astype(refs[0].dtype) for refs, x in zip(lists, jax.tree.leaves(values), strict=True)]
 
-            def write(i: int, size: int) -> None:
-                for refs, value in zip(lists, values, strict=True):
-                    refs[i][pl.ds(self.number * self.size, size)] = value[:size]
+        def interpreted(i: int, size: int) -> None:
+            for refs, value in zip(lists, values, strict=True):
+                refs[i][pl.ds(self.number * self.size, size)] = value[:size]
 
-            return self._switch(write)
-
-        def store(of: ir.Type, address: ir.Value, mask: ir.Value | None, value: ir.Value) -> None:
+        def store(of: ir.Type, address: ir.Value, mask: ir.Value | None, value: ir.Value) -> Any:
             if mask is None:
-                llvm.store(value, address)
-            else:
-                llvm.intr_masked_store(value, address, mask, alignment=_bytes(of))
+                return llvm.store(value, address)
+            return llvm.intr_masked_store(value, address, mask, alignment=_bytes(of))
 
-        self._transfer(store, lists, values)
+        return self._switch(interpreted) if self.target.interpret else self._transfer(store, lists, values)
 
     def _switch(self, branch: Callable[[int, int], Any]) -> Any:
         """Calls `branch(leaf, valid)` with both as Python integers, which the interpreter needs."""
@@ -114,10 +100,8 @@ class Chunk:
             def moves(masked: bool) -> list[ir.Value]:
                 loaded = []
                 for (t, base), r in itertools.product(enumerate(bases), range(registers)):
-                    at = [
-                        arith.addi(first, mgpu.c(r * WARPGROUP * _VECTOR_LENGTH + k, i32))
-                        for k in range(_VECTOR_LENGTH)
-                    ]
+                    offset = r * WARPGROUP * _VECTOR_LENGTH
+                    at = [arith.addi(first, mgpu.c(offset + k, i32)) for k in range(_VECTOR_LENGTH)]
                     address = mgpu.utils.getelementptr(base, [arith.addi(start, arith.extui(i64, at[0]))], elements[t])
                     mask = inline.register([_less(each, valid) for each in at]) if masked else None
                     loaded.append(move(types[t * registers], address, mask, given[t][r] if given else None))
@@ -151,10 +135,6 @@ def _pick(leaf: ir.Value, pointers: Sequence[ir.Value], count: int) -> list[ir.V
         code.append(f"LEAF{i}: {moves} bra.uni DONE;")
     constraints = ",".join(["=l"] * n + ["r"] + ["l"] * len(pointers))
     return inline.ptx("\n".join([*code, "DONE:"]), constraints, [leaf, *pointers], [pointers[0].type] * n)
-
-
-def _is_list(x: Any) -> bool:
-    return isinstance(x, list)
 
 
 def _less(a: ir.Value, b: ir.Value) -> ir.Value:

@@ -43,9 +43,8 @@ def map_chunks(
         starts, stops, *rest = (plgpu.load(table.at[i], layout=layout, optimized=False) for i in range(4))
         mine = (starts <= block) & (block < stops)
         start, stop, leaf, tail = (jnp.sum(jnp.where(mine, row, 0), dtype=jnp.int32) for row in (starts, stops, *rest))
-        chunk = Chunk(
-            target, tuple(sizes), chunk_size, leaf, block - start, jnp.where(block == stop - 1, tail, chunk_size)
-        )
+        valid = jnp.where(block == stop - 1, tail, chunk_size)
+        chunk = Chunk(target, tuple(sizes), chunk_size, leaf, number=block - start, valid=valid)
         for i, value in enumerate(formula(chunk, refs) or ()):
             partials[0][i, block] = value
 

@@ -55,12 +55,9 @@ class Cluster:
         return self.warpgroups * self.blocks
 
     @property
-    def warps(self) -> int:
-        return self.size * WARPGROUP // WARP
-
-    @property
-    def shared_bytes(self) -> int:
-        return _EXCHANGES * 2 * _SUMS * self.rows * self.warps * 4
+    def mailbox_shape(self) -> tuple[int, ...]:
+        """On a GPU, in shared memory. It has a float from every warp."""
+        return _EXCHANGES, 2, _SUMS * self.rows, self.size * WARPGROUP // WARP
 
     def warpgroup_rank(self) -> jax.Array:
         """This warpgroup's place in the cluster."""
@@ -71,16 +68,10 @@ class Cluster:
         """The results and the scratch memory that a launch needs for a mailbox and its barriers, in that order."""
         if self.size == 1:
             return [], []
-        if not self.target.interpret:
-            return [], [
-                plgpu.SMEM((_EXCHANGES, 2, _SUMS * self.rows, self.warps), jnp.float32),
-                plgpu.SMEM((_EXCHANGES, 2, 2), jnp.int32),  # 64-bit mbarriers.
-            ]
-        barrier = (
-            plgpu.ClusterBarrier(collective_axes=("block",), num_arrivals=self.warpgroups, num_barriers=2 * _EXCHANGES)
-            if self.blocks > 1
-            else plgpu.Barrier(num_arrivals=self.warpgroups, num_barriers=2 * _EXCHANGES)
-        )
+        if not self.target.interpret:  # An mbarrier is two int32s.
+            return [], [plgpu.SMEM(self.mailbox_shape, jnp.float32), plgpu.SMEM((_EXCHANGES, 2, 2), jnp.int32)]
+        kind = functools.partial(plgpu.ClusterBarrier, collective_axes=("block",)) if self.blocks > 1 else plgpu.Barrier
+        barrier = kind(num_arrivals=self.warpgroups, num_barriers=2 * _EXCHANGES)
         return [jax.ShapeDtypeStruct((clusters, _EXCHANGES, 2, self.size, _SUMS * self.rows), jnp.float32)], [barrier]
 
     def start(self, buffers: Sequence[Ref]) -> None:
@@ -120,13 +111,10 @@ class ClusterReduction:
             return _reduce_in_warpgroup(cluster.target, op, box[:, :count].T)
 
         def emit(rows: list[ir.Value], *places: ir.Value) -> list[list[ir.Value]]:
-            partials = [
-                functools.reduce(arith.addf if op == "add" else arith.maximumf, inline.elements(row)) for row in rows
-            ]
+            combine, code = arith.addf if op == "add" else arith.maximumf, self._exchange_ptx(op, count)
+            partials = [functools.reduce(combine, inline.elements(row)) for row in rows]
             constraints = ",".join(["=f"] * count + ["f"] * count + ["l", "l", "r", "r"])
-            sums = inline.ptx(
-                self._exchange_ptx(op, count), constraints, [*partials, *places], [ir.F32Type.get()] * count
-            )
+            sums = inline.ptx(code, constraints, [*partials, *places], [ir.F32Type.get()] * count)
             return [[inline.register([each]) for each in sums]]
 
         args = [
@@ -149,7 +137,7 @@ class ClusterReduction:
         """PTX that reduces each of `count` floats over the cluster's threads. Each warp posts its own result."""
         mailbox, barrier, rank, parity = (f"${2 * count + i}" for i in range(4))
         combine = "add.rn.f32" if op == "add" else "max.NaN.f32"
-        warps, sums = self.cluster.warps, range(count)
+        warps, sums = self.cluster.mailbox_shape[-1], range(count)
 
         def butterfly(lanes: int) -> list[str]:
             return [

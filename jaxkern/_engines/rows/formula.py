@@ -1,6 +1,7 @@
-"""What a formula on a tile of rows can ask of the row engine."""
+"""What a formula on a tile of rows can use, and what merges the results of blocks that split a row."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -65,3 +66,18 @@ class Rows:
             return otherwise
 
         return lax.cond(jnp.sum(wanted.astype(jnp.float32)) > 0, taken, not_taken)
+
+
+def ordered_sum(parts: jax.Array) -> jax.Array:
+    """Sums the parts of split rows, along the first axis. Unlike XLA's own order, this one ignores the row count."""
+    while (half := len(parts) // 2) > 32:
+        parts = jnp.concatenate([parts[:half] + parts[half : 2 * half], parts[2 * half :]])
+    return functools.reduce(lax.add, parts)
+
+
+def without_fma(product: jax.Array) -> jax.Array:
+    """Clears a float32 product's last bit, so that no compiler can fuse the product into a sum.
+
+    XLA would fuse it for some row counts and round it first for others.
+    """
+    return lax.bitcast_convert_type(lax.bitcast_convert_type(product, jnp.int32) & -2, jnp.float32)

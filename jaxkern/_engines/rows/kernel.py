@@ -25,37 +25,22 @@ from jaxkern._gpu.launch import launch, overwrite
 
 @dataclasses.dataclass(frozen=True)
 class Inputs:
-    """A formula's keyword arguments. One that is None stays None.
+    """A formula's keyword arguments. It gets a float32 tile of each matrix and vector, and refs to the tables."""
 
-    Attributes:
-        matrices: Of one shape, `(..., width)`. The formula gets a float32 tile of each.
-        vectors: Of shape `(width,)`. The formula gets each in float32, repeated down a tile.
-        tables: Arrays, or trees of them, of any shape. The formula gets refs, to read as it likes.
-        edges: The columns at which `Tile.split` is to split a tile.
-    """
-
-    matrices: Mapping[str, jax.Array | None]
-    vectors: Mapping[str, jax.Array | None] = dataclasses.field(default_factory=dict)
-    tables: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    edges: Sequence[int] = ()
+    matrices: Mapping[str, jax.Array | None]  # Of one shape, (..., width). None stays None.
+    vectors: Mapping[str, jax.Array | None] = dataclasses.field(default_factory=dict)  # Of shape (width,).
+    tables: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Trees of arrays of any shape.
+    edges: Sequence[int] = ()  # The columns at which `Tile.split` is to split a tile.
 
 
 @dataclasses.dataclass(frozen=True)
 class Outputs:
-    """What to do with the values that a formula returns: the name of each and its dtype, or None to drop it.
+    """The name of each value that a formula returns, and the dtype to store it in, or None to drop it."""
 
-    Attributes:
-        matrices: Tiles to store, in arrays shaped like the input matrices.
-        per_row: One number a row, to store in arrays of shape `(plan.row_splits, ...)`.
-        column_sums: Tiles to sum over all rows, into float32 arrays of shape `(width,)`.
-        in_place_columns: If set, the only matrix is stored over the only input matrix, and only this many
-            leading columns are read and written. See `overwrite`.
-    """
-
-    matrices: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    per_row: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    column_sums: Mapping[str, Any] = dataclasses.field(default_factory=dict)
-    in_place_columns: int | None = None
+    matrices: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Tiles, for arrays shaped as the inputs.
+    per_row: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For arrays of (plan.row_splits, ...).
+    column_sums: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Tiles, to sum over rows in float32.
+    in_place_columns: int | None = None  # If set, the one matrix overwrites its input, and only so many columns move.
 
 
 def map_rows(
@@ -80,9 +65,9 @@ def map_rows(
     cluster = Cluster(target, plan.warpgroups, plan.cluster_size, grid.tile_rows)
     mailbox_results, mailbox_scratch = cluster.buffers(grid.clusters)
     matrices = jax.tree.map(lambda x: x.reshape(-1, width), _given(inputs.matrices))
-    ring = None
-    if grid.width == width:  # The ring can fetch only whole rows.
-        ring = Ring.of(grid, [x.dtype for x in matrices.values()], cluster.shared_bytes, spare_cache=bool(summed))
+    dtypes, mailbox_bytes = [x.dtype for x in matrices.values()], 4 * math.prod(cluster.mailbox_shape)
+    # The ring can fetch only whole rows.
+    ring = Ring.of(grid, dtypes, mailbox_bytes, spare_cache=bool(summed)) if grid.width == width else None
 
     def body(matrices: Any, vectors: Any, tables: Any, stored: Any, partial_sums: Any, *buffers: Any) -> None:
         *mailbox, slots = buffers
@@ -110,10 +95,8 @@ def map_rows(
                 inline.call(mgpu.warpgroup_barrier, [])
             for key, ref in stored.items():
                 grid.store(tile, ref, index, results[key])
-            terms = [
-                tile.fold_rows(results[key], index * grid.tile_rows - first_row if grid.leftover_rows else None)
-                for key in summed
-            ]
+            overlap = index * grid.tile_rows - first_row if grid.leftover_rows and summed else None
+            terms = [tile.fold_rows(results[key], overlap) for key in summed]
             totals = [term if total is None else total + term for total, term in zip(totals, terms, strict=True)]
             inline.pin_rounding(target)
             return totals
@@ -152,15 +135,13 @@ def map_rows(
 
         return {key: overwrite(matrices, write)[source].reshape(*leading, width)}
 
-    shapes = dict.fromkeys(outputs.matrices, (grid.rows, width)) | dict.fromkeys(
-        outputs.per_row, (plan.row_splits, grid.rows)
-    )
-    dtypes = _given({**outputs.matrices, **outputs.per_row})
-    stored_types = OrderedDict((key, jax.ShapeDtypeStruct(shapes[key], dtype)) for key, dtype in dtypes.items())
+    stored_types: Any = OrderedDict()
+    for wanted, shape in ((outputs.matrices, (grid.rows, width)), (outputs.per_row, (plan.row_splits, grid.rows))):
+        stored_types |= {key: jax.ShapeDtypeStruct(shape, dtype) for key, dtype in _given(wanted).items()}
     partial_types = [jax.ShapeDtypeStruct((grid.clusters, width), jnp.float32)] * len(summed)
     out_type = (stored_types, partial_types, *mailbox_results)
     stored, partial_sums, *_ = kernel(body, out_type=out_type)(matrices, vectors, tables)
-    results = dict.fromkeys([*shapes, *outputs.column_sums])
+    results = dict.fromkeys([*outputs.matrices, *outputs.per_row, *outputs.column_sums])
     if summed:  # One reduction of them all, so that XLA makes one kernel of it.
         totals = lax.reduce(partial_sums, [jnp.float32(0)] * len(summed), lambda a, b: list(map(lax.add, a, b)), (0,))
         results |= zip(summed, totals, strict=True)

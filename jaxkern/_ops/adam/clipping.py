@@ -26,7 +26,7 @@ def norm(backend: Backend | None, gradients: Sequence[jax.Array], scale: jax.Arr
     for (dtype, varying), members in launches.batches(keys, list(map(size, gradients))):
         work = jnp.finfo(precision.working(dtype)).dtype
         operands = NormOperands(tuple(gradients[i] for i in members), scale=scale.astype(work)[None])
-        sums = SumOfSquares().apply(operands, backend)
+        sums = SumOfSquares().apply("gradient norm", operands, backend)
         sums = lax.psum(sums, tuple(sorted(varying))) if varying else sums
         totals[work] = totals[work] + sums if work in totals else sums
     for work, (plain, shrunk) in totals.items():

@@ -41,18 +41,13 @@ class Step(Op):
     options: Options
     in_place = True
 
-    def name(self, operands: StepOperands) -> str:
-        return "adam"
-
-    def signature(self, operands: StepOperands) -> Signature:
+    def signature_for(self, operands: StepOperands) -> Signature:
         leaves = tuple(f"*leaf{i}" for i in range(len(operands.leaves)))
         coefficients = "Coefficients" if operands.coefficients.ndim == 1 else "Coefficients *leaf0"
         return Signature(StepOperands(leaves, coefficients, salts="Salts"), results=leaves, separate=True)
 
     def obstacle(self, operands: StepOperands) -> str | None:
-        return (
-            "the kernel takes scalar hyperparameters, and one is an array" if operands.coefficients.ndim > 1 else None
-        )
+        return "a hyperparameter is an array, and the kernel takes scalars" if operands.coefficients.ndim > 1 else None
 
     def drawback(self, operands: StepOperands) -> str | None:
         if self.options.apply or (len(operands.leaves) > 1 and size(operands.leaves[0].mu) < LARGE_LEAF):
@@ -74,9 +69,7 @@ class Step(Op):
         old = Leaf(*(None if each[0] is None else [x.ravel() for x in each] for each in zip(*leaves, strict=True)))
         updates = None if update is None else [lax.empty((size,), update.dtype) for size in sizes]
         written = old._replace(gradient=updates, param=old.param if options.apply else None)
-        read_only = Leaf(
-            param=None if options.apply else old.param, gradient=old.gradient, mu=None, nu=None, master=None
-        )
+        read_only = old._replace(param=None if options.apply else old.param, mu=None, nu=None, master=None)
 
         def write(written: Leaf) -> None:
             def formula(chunk: Chunk, refs: StepOperands) -> None:
@@ -95,14 +88,10 @@ class Step(Op):
         )
 
 
-@dataclasses.dataclass(frozen=True)
 class SumOfSquares(Op):
     """Returns `reference.sums_of_squares`."""
 
-    def name(self, operands: NormOperands) -> str:
-        return "gradient norm"
-
-    def signature(self, operands: NormOperands) -> Signature:
+    def signature_for(self, operands: NormOperands) -> Signature:
         gradients = tuple(f"*leaf{i}" for i in range(len(operands.gradients)))
         return Signature(NormOperands(gradients, scale="One"), results="Two", separate=True)
 
@@ -114,17 +103,13 @@ class SumOfSquares(Op):
             operands, weights = refs
             g = chunk.load(list(operands.gradients)).astype(jnp.float32) * operands.scale[0]
             weight, shrink, total = weights[chunk.leaf], reference.shrink(jnp.float32), jnp.sum(g * g)
-            shrunk = lax.cond(
-                total < jnp.inf, lambda: (total * shrink) * shrink, lambda: jnp.sum(jnp.square(g * shrink))
-            )
+            shrunk = lax.cond(total < jnp.inf, lambda: total * shrink * shrink, lambda: jnp.sum((g * shrink) ** 2))
             return [total * weight, shrunk * weight]
 
         # The sum over devices meets a replicated leaf several times, so each copy counts for a fraction.
         inputs = jax.tree.map(jnp.ravel, operands), 1 / np.array(target.replicas.gradients, np.float32)
-        sizes = [g.size for g in operands.gradients]
-        return map_chunks(
-            formula, inputs, sizes=sizes, chunk_size=8192, target=target, name="sum_of_squares", partial_sums=2
-        )
+        sizes, name = [g.size for g in operands.gradients], "sum_of_squares"
+        return map_chunks(formula, inputs, sizes=sizes, chunk_size=8192, target=target, name=name, partial_sums=2)
 
 
 def size(x: jax.Array) -> int:

@@ -51,7 +51,8 @@ def step(
             coefficients=jnp.stack([jnp.broadcast_to(x, shape) for x in c]).astype(work),
             salts=None if salts is None else salts[jnp.array(members)],
         )
-        new |= zip(members, Step(dataclasses.replace(options, decay=key.decays)).apply(operands, backend), strict=True)
+        op = Step(dataclasses.replace(options, decay=key.decays))
+        new |= zip(members, op.apply("adam", operands, backend), strict=True)
     return [sharding.as_before(new[i], old) for i, old in enumerate(leaves)]
 
 

@@ -47,21 +47,13 @@ class Leaf(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A step's static settings.
+    """A step's static settings."""
 
-    Attributes:
-        apply: Return new parameters. Otherwise return updates, as optax does.
-        decay: Apply weight decay.
-        may_skip: Heed `Coefficients.skip_step`.
-        stochastic: Round bfloat16 results stochastically.
-        default_dtypes: The user chose neither moment's dtype.
-    """
-
-    apply: bool
-    decay: bool
-    may_skip: bool
-    stochastic: bool
-    default_dtypes: bool
+    apply: bool  # Return new parameters. Otherwise return updates, as optax does.
+    decay: bool  # Apply weight decay.
+    may_skip: bool  # Heed `Coefficients.skip_step`.
+    stochastic: bool  # Round bfloat16 results stochastically.
+    default_dtypes: bool  # The user chose neither moment's dtype.
 
     def rounds(self, leaf: Leaf) -> bool:
         """Whether the step itself must round the parameter, because `optax.apply_updates` would do it otherwise."""
@@ -91,7 +83,7 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
     gradient *= k.gradient_scale
     if master is not None:  # A parameter that is not its master's rounding has been replaced since the last step.
         master = jnp.where(_bits(leaf.master.astype(leaf.param.dtype)) == _bits(leaf.param), master, param)
-    if leaf.nu.dtype == jnp.float16 or leaf.mu.dtype == jnp.float16 or _is_float16(leaf.param):
+    if jnp.float16 in (leaf.mu.dtype, leaf.nu.dtype) or (param is not None and leaf.param.dtype == jnp.float16):
         nu = _restore_lost_nu(k, mu, nu, leaf.nu.dtype)
     # Written with 1 - beta alone: beta itself, rounded to float32, is not quite one minus that.
     mu = (mu - k.mu_rate * mu) + k.mu_rate * gradient
@@ -105,13 +97,12 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
         update += k.weight_decay * weight
     update *= k.step_size
 
-    new = Leaf(None, None, narrow(mu, leaf.mu, 1), narrow(nu, leaf.nu, 2), None)
+    new = Leaf(None, None, mu=narrow(mu, leaf.mu, stream=1), nu=narrow(nu, leaf.nu, stream=2), master=None)
     if master is not None:
-        new = new._replace(
-            param=(master + update).astype(leaf.param.dtype), master=narrow(master + update, leaf.master, 0)
-        )
+        master += update
+        new = new._replace(param=master.astype(leaf.param.dtype), master=narrow(master, leaf.master, stream=0))
     elif options.apply or options.rounds(leaf):
-        new = new._replace(param=narrow(param + update, leaf.param, 0))
+        new = new._replace(param=narrow(param + update, leaf.param, stream=0))
     new = Leaf(*map(unless_skipped, new, leaf))
     if options.apply:
         return new
@@ -137,10 +128,6 @@ def _truncate_subnormal(mu: jax.Array) -> jax.Array:
     spacing = float(_FLOAT16.smallest_subnormal)
     truncated = (mu * (1 / spacing)).astype(jnp.int32).astype(mu.dtype) * spacing
     return jnp.where(jnp.abs(mu) < float(_FLOAT16.tiny), truncated, mu)
-
-
-def _is_float16(x: Any) -> bool:
-    return x is not None and x.dtype == jnp.float16
 
 
 def _bits(x: jax.Array) -> jax.Array:

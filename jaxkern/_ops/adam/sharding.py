@@ -10,11 +10,11 @@ from jaxkern._ops.adam.reference import Leaf
 
 def alike(leaf: Leaf) -> Leaf:
     """On an Explicit mesh, splits a leaf's arrays as the parameter is split, or as the moments are if that is finer."""
-    shardings = [
-        jax.typeof(x).sharding for x in jax.tree.leaves((leaf.param, leaf.mu, leaf.nu, leaf.master, leaf.gradient))
-    ]
+    arrays = jax.tree.leaves((leaf.param, leaf.mu, leaf.nu, leaf.master, leaf.gradient))
+    shardings = [jax.typeof(x).sharding for x in arrays]
     if not any(each.mesh.explicit_axes for each in shardings) or any(each.spec.reduced for each in shardings):
         return leaf
+    # The gradient's sharding counts only if nothing else is on the mesh.
     state = shardings[:-1] if any(each.mesh.explicit_axes for each in shardings[:-1]) else shardings
     finest = max(state, key=lambda each: (_shards(each), each.mesh.size))
     return jax.tree.map(lambda x: jax.reshard(x, finest), leaf)

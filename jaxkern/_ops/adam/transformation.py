@@ -1,4 +1,4 @@
-"""Adam as an optax transformation: its scalars, and the step over a tree."""
+"""Adam as an optax transformation: its state, and its step over a tree."""
 
 import dataclasses
 import numbers
@@ -82,10 +82,9 @@ class Adam(Settings):
         salts = coefficients.salts(self.seed, moments.count, live) if self.stochastic_rounding else None
         stepped = self._step_leaves(options, c, [old[i] for i in live], [flags[i] for i in live], salts)
 
-        new = [leaf._replace(gradient=None) for leaf in old]
-        for i, leaf in zip(live, stepped, strict=True):
-            new[i] = leaf
-        result = Leaf(*(structure.unflatten(leaf[field] for leaf in new) for field in range(len(Leaf._fields))))
+        changed = dict(zip(live, stepped, strict=True))
+        new = [changed.get(i, leaf._replace(gradient=None)) for i, leaf in enumerate(old)]
+        result = Leaf(*(structure.unflatten(getattr(leaf, field) for leaf in new) for field in Leaf._fields))
 
         def advance(count: jax.Array) -> jax.Array:
             return jnp.where(skip_step, count, optax.safe_increment(count))
@@ -96,9 +95,8 @@ class Adam(Settings):
             master=result.master if self.master_weights else None,
         )
         moments = optax.ScaleByAdamState(advance(moments.count), result.mu, result.nu)
-        return result.param if apply else result.gradient, pack(
-            self, moments, jax.tree.map(advance, link_states), extra
-        )
+        state = pack(self, moments, jax.tree.map(advance, link_states), extra)
+        return result.param if apply else result.gradient, state
 
     def _hold(self, make: Callable[[Any], Any], params: Any) -> Any:
         """A part of the state: `make` of every parameter."""

@@ -24,4 +24,5 @@ def dequantize_awq(
     >>> jk.dequantize_awq(jnp.array([[0x75316420]]), jnp.full((1, 8), 0.5), jnp.array([[0x11111111]])).tolist()
     [[-0.5, 0.0, 0.5, 1.0, 1.5, 2.0, 2.5, 3.0]]
     """
-    return reference.as_matrix(Dequantize().apply(reference.checked(qweight, scales, qzeros), backend))
+    operands = reference.checked(qweight, scales, qzeros)
+    return reference.as_matrix(Dequantize().apply("dequantize_awq", operands, backend))

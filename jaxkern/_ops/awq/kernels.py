@@ -1,6 +1,5 @@
 """The AWQ kernel. A thread turns each word that it loads into eight adjacent weights."""
 
-import dataclasses
 import math
 
 import jax
@@ -16,17 +15,12 @@ from jaxkern._gpu.launch import Ref, launch
 from jaxkern._ops.awq import reference
 from jaxkern._ops.awq.reference import Operands
 
+AXES = Operands(qweight="groups rows words", scales="groups words Eight", qzeros="groups words")
 _ROWS_PER_THREAD = 8  # At most. A tile must lie within one group of rows.
 
 
-@dataclasses.dataclass(frozen=True)
 class Dequantize(Op):
-    def name(self, operands: Operands) -> str:
-        return "dequantize_awq"
-
-    def signature(self, operands: Operands) -> Signature:
-        axes = Operands(qweight="groups rows words", scales="groups words Eight", qzeros="groups words")
-        return Signature(axes, results="groups rows words Eight")
+    signature = Signature(AXES, results="groups rows words Eight")
 
     def reference(self, operands: Operands) -> jax.Array:
         return reference.dequantize(operands)
@@ -58,7 +52,5 @@ class Dequantize(Op):
         out_type = jax.ShapeDtypeStruct((groups * size, 8 * words), operands.scales.dtype)
         blocks = groups * size // tile_rows * tiles_across
         kernel = launch(body, target, name="dequantize_awq", clusters=blocks, out_type=out_type)
-        flat = operands._replace(
-            qweight=operands.qweight.reshape(-1, words), scales=operands.scales.reshape(groups, -1)
-        )
-        return kernel(flat).reshape(groups, size, words, 8)
+        qweight, scales = operands.qweight.reshape(-1, words), operands.scales.reshape(groups, -1)
+        return kernel(operands._replace(qweight=qweight, scales=scales)).reshape(groups, size, words, 8)

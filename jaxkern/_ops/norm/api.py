@@ -34,7 +34,7 @@ def layer_norm(
     [-1.0, 1.0]
     """
     options, operands = checked(x, scale, bias, centre=True, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
-    return Norm(options).apply(operands, backend).y
+    return Norm(options).apply(options.name, operands, backend).y
 
 
 def rms_norm(
@@ -53,7 +53,7 @@ def rms_norm(
     [1.0, -1.0]
     """
     options, operands = checked(x, scale, centre=False, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
-    return Norm(options).apply(operands, backend).y
+    return Norm(options).apply(options.name, operands, backend).y
 
 
 def add_layer_norm(
@@ -78,7 +78,7 @@ def add_layer_norm(
     ('bfloat16', [-1.0, 1.0], 'float32', [2.0, 6.0])
     """
     options, operands = checked(x, scale, bias, centre=True, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
-    return tuple(Norm(options).apply(operands.with_residual(residual), backend))
+    return tuple(Norm(options).apply(f"add_{options.name}", operands.with_residual(residual), backend))
 
 
 def add_rms_norm(
@@ -99,4 +99,4 @@ def add_rms_norm(
     ([1.0, 1.0], [3.0, 3.0])
     """
     options, operands = checked(x, scale, centre=False, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype)
-    return tuple(Norm(options).apply(operands.with_residual(residual), backend))
+    return tuple(Norm(options).apply(f"add_{options.name}", operands.with_residual(residual), backend))

@@ -9,8 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._engines.rows.formula import Rows
-from jaxkern._engines.rows.parts import ordered_sum, without_fma
+from jaxkern._engines.rows.formula import Rows, ordered_sum, without_fma
 from jaxkern._ops.norm.reference import Options
 
 

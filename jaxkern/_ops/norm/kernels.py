@@ -1,6 +1,7 @@
 """The forward and backward kernels of LayerNorm and RMSNorm, with or without a residual."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,17 +9,17 @@ import jax.numpy as jnp
 
 from jaxkern._core import precision
 from jaxkern._core.backend import Backend
-from jaxkern._core.kernel import Kernel
-from jaxkern._core.op import OpWithBackward, dtype_obstacle
+from jaxkern._core.op import Kernel, OpWithBackward, dtype_obstacle
 from jaxkern._core.signature import Signature
 from jaxkern._engines.rows.formula import Rows
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
-from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan, shape_obstacle
+from jaxkern._engines.rows.plan import MAX_ON_CHIP, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._ops.norm import formulas, plans, reference
 from jaxkern._ops.norm.reference import Operands, Options, Results
 
 ROWS = "*rows D"
+AXES = Operands(x=ROWS, residual=ROWS, scale="D", bias="D")
 
 
 class BackwardOperands(NamedTuple):
@@ -33,13 +34,7 @@ class BackwardOperands(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Norm(OpWithBackward):
     options: Options
-    plan: Plan | None = None  # For the sweep.
-
-    def name(self, operands: Operands) -> str:
-        return self.options.name if operands.residual is None else f"add_{self.options.name}"
-
-    def signature(self, operands: Operands) -> Signature:
-        return Signature(Operands(x=ROWS, residual=ROWS, scale="D", bias="D"), results=ROWS)
+    signature = Signature(AXES, results=ROWS)
 
     def obstacle(self, operands: Operands) -> str | None:
         return dtype_obstacle(self.options.dtype) or shape_obstacle(operands.x.shape, MAX_ON_CHIP)
@@ -81,11 +76,7 @@ class NormBackward(Kernel):
 
     options: Options
     dtypes: Operands
-    plan: Plan | None = None
-
-    def signature(self, operands: BackwardOperands) -> Signature:
-        results = Operands(x=ROWS, residual=ROWS, scale="D", bias="D")
-        return Signature(BackwardOperands(x=ROWS, dy=ROWS, dtotal=ROWS, scale="D"), results)
+    signature = Signature(BackwardOperands(x=ROWS, dy=ROWS, dtotal=ROWS, scale="D"), results=AXES)
 
     def reference(self, operands: BackwardOperands) -> Operands:
         dy = operands.dy.astype(jnp.float32)
@@ -105,10 +96,8 @@ class NormBackward(Kernel):
             dx = dx if dtotal is None else dx + dtotal
             return {"x": dx, "residual": dx, "scale": dscale, "bias": dy}
 
-        matrices, written = (
-            {"x": operands.x, "dy": operands.dy, "dtotal": operands.dtotal},
-            {"x": dtypes.x, "residual": dtypes.residual},
-        )
+        matrices = {"x": operands.x, "dy": operands.dy, "dtotal": operands.dtotal}
+        written = {"x": dtypes.x, "residual": dtypes.residual}
         moved = [a.dtype for a in jax.tree.leaves(matrices)] + jax.tree.leaves(written)
         plan = self.plan or plans.backward(target.card, operands.x.shape[-1], moved, centre=options.centre)
         merged = self._merged_moments(target, operands) if plan.row_splits > 1 else None
@@ -119,13 +108,9 @@ class NormBackward(Kernel):
     def _merged_moments(self, target: Target, operands: BackwardOperands) -> formulas.Moments:
         """A first pass, for rows that the blocks of the second pass split and so cannot sum."""
         options, width = self.options, operands.x.shape[-1]
-        wanted = ("length", *formulas.Moments._fields) if options.centre else ("xx", "gx")
-        parts = map_rows(
-            lambda rows, **tiles: formulas.part_sums(options, rows, **tiles),
-            Inputs({"x": operands.x, "dy": operands.dy}, vectors={"scale": operands.scale}),
-            Outputs(per_row=dict.fromkeys(wanted, jnp.float32)),
-            plan=plans.moments(target.card, width, [operands.x.dtype, operands.dy.dtype]),
-            target=target,
-            name=f"{options.name}_moments",
-        )
+        wanted = dict.fromkeys(("length", *formulas.Moments._fields) if options.centre else ("xx", "gx"), jnp.float32)
+        inputs = Inputs({"x": operands.x, "dy": operands.dy}, vectors={"scale": operands.scale})
+        formula, outputs = functools.partial(formulas.part_sums, options), Outputs(per_row=wanted)
+        plan = plans.moments(target.card, width, [operands.x.dtype, operands.dy.dtype])
+        parts = map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_moments")
         return jax.tree.map(jnp.ravel, formulas.merge(options, width, **parts))

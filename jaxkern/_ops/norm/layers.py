@@ -54,18 +54,13 @@ def normalise(layer: Any, x: jax.Array, *, residual: Any, scale: Any, bias: Any 
         shape = [x.shape[axis] if axis in features else 1 for axis in range(kept, x.ndim)]
         return jnp.broadcast_to(param.reshape(shape), x.shape[kept:]).reshape(width)
 
-    options, operands = checked(
-        x.reshape(*x.shape[:kept], width),
-        scale=flat("scale", scale),
-        bias=flat("bias", bias),
-        centre=centre,
-        epsilon=layer.epsilon,
-        scale_offset=0.0,
-        dtype=layer.dtype or precision.promote(*(a.dtype for a in jax.tree.leaves((x, residual, scale, bias)))),
-    )
+    dtype = layer.dtype or precision.promote(*(a.dtype for a in jax.tree.leaves((x, residual, scale, bias))))
+    rows, scale, bias = x.reshape(*x.shape[:kept], width), flat("scale", scale), flat("bias", bias)
+    options, operands = checked(rows, scale, bias, centre=centre, epsilon=layer.epsilon, scale_offset=0.0, dtype=dtype)
     if residual is None:
-        return Norm(options).apply(operands, backend=None).y.reshape(x.shape)
-    results = Norm(options).apply(operands.with_residual(residual.reshape(operands.x.shape)), backend=None)
+        return Norm(options).apply(options.name, operands, backend=None).y.reshape(x.shape)
+    operands = operands.with_residual(residual.reshape(rows.shape))
+    results = Norm(options).apply(f"add_{options.name}", operands, backend=None)
     return results.y.reshape(x.shape), results.total.reshape(x.shape)
 
 

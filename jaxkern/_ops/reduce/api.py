@@ -15,7 +15,7 @@ def argmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
     >>> jk.argmax(jnp.array([[2.0, 7.0, 7.0], [1.0, jnp.nan, 9.0]])).tolist()
     [1, 1]
     """
-    return Argmax().apply(jax.lax.stop_gradient(reference.checked_for_argmax(x)), backend).astype(int)
+    return Argmax().apply("argmax", jax.lax.stop_gradient(reference.checked_for_argmax(x)), backend).astype(int)
 
 
 def row_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | None = None) -> jax.Array:
@@ -26,7 +26,7 @@ def row_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | 
     [1001.0, 1001.0]
     """
     x, dtype = reference.checked_for_sum(x, dtype)
-    return RowSum(dtype).apply(x, backend).astype(dtype)
+    return RowSum(dtype).apply("row_sum", x, backend).astype(dtype)
 
 
 def col_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | None = None) -> jax.Array:
@@ -37,4 +37,4 @@ def col_sum(x: ArrayLike, *, dtype: DTypeLike | None = None, backend: Backend | 
     [4096.0, 4096.0]
     """
     x, dtype = reference.checked_for_sum(x, dtype)
-    return ColumnSum(dtype).apply(x, backend).astype(dtype)
+    return ColumnSum(dtype).apply("col_sum", x, backend).astype(dtype)

@@ -12,23 +12,15 @@ import jax.numpy as jnp
 from jaxkern._core import precision
 from jaxkern._core.op import Op, dtype_obstacle
 from jaxkern._core.signature import Signature
-from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.formula import Rows, ordered_sum
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
-from jaxkern._engines.rows.parts import ordered_sum
-from jaxkern._engines.rows.plan import MAX_SPLIT, Plan, shape_obstacle
+from jaxkern._engines.rows.plan import MAX_SPLIT, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._ops.reduce import plans, reference
 
 
-@dataclasses.dataclass(frozen=True)
 class Argmax(Op):
-    plan: Plan | None = None  # For the sweep.
-
-    def name(self, x: jax.Array) -> str:
-        return "argmax"
-
-    def signature(self, x: jax.Array) -> Signature:
-        return Signature("*rows D", "*rows")
+    signature = Signature("*rows D", "*rows")
 
     def obstacle(self, x: jax.Array) -> str | None:
         return shape_obstacle(x.shape, MAX_SPLIT)
@@ -57,7 +49,6 @@ class _Sum(Op):
     """Returns the sum unrounded, so that devices add up their parts before the caller rounds it to `dtype`."""
 
     dtype: Any
-    plan: Plan | None = None
 
     def obstacle(self, x: jax.Array) -> str | None:
         return dtype_obstacle(self.dtype) or shape_obstacle(x.shape, MAX_SPLIT)
@@ -67,35 +58,25 @@ class _Sum(Op):
 
 
 class RowSum(_Sum):
-    def name(self, x: jax.Array) -> str:
-        return "row_sum"
-
-    def signature(self, x: jax.Array) -> Signature:
-        return Signature("*rows columns", "*rows")
+    signature = Signature("*rows columns", "*rows")
 
     def reference(self, x: jax.Array) -> jax.Array:
         return reference.row_sum(x, dtype=precision.working(x.dtype, self.dtype))
 
     def launch(self, target: Target, x: jax.Array) -> jax.Array:
         plan = self.plan or plans.along_rows(target.card, x.shape[-1], x.dtype)
-        inputs, outputs = Inputs({"x": x}), Outputs(per_row={"sum": jnp.float32})
-        parts = map_rows(
-            lambda rows, x: {"sum": rows.sum(x)}, inputs, outputs, plan=plan, target=target, name="row_sum"
-        )
-        return ordered_sum(parts["sum"])
+        inputs, outputs = Inputs({"x": x}), Outputs(per_row={"y": jnp.float32})
+        parts = map_rows(lambda rows, x: {"y": rows.sum(x)}, inputs, outputs, plan=plan, target=target, name="row_sum")
+        return ordered_sum(parts["y"])
 
 
 class ColumnSum(_Sum):
-    def name(self, x: jax.Array) -> str:
-        return "col_sum"
-
-    def signature(self, x: jax.Array) -> Signature:
-        return Signature("*rows D", "D")
+    signature = Signature("*rows D", "D")
 
     def reference(self, x: jax.Array) -> jax.Array:
         return reference.col_sum(x, dtype=precision.working(x.dtype, self.dtype))
 
     def launch(self, target: Target, x: jax.Array) -> jax.Array:
         plan = self.plan or plans.down_columns(target.card, x.shape[-1], x.dtype)
-        inputs, outputs = Inputs({"x": x}), Outputs(column_sums={"sum": jnp.float32})
-        return map_rows(lambda rows, x: {"sum": x}, inputs, outputs, plan=plan, target=target, name="col_sum")["sum"]
+        inputs, outputs = Inputs({"x": x}), Outputs(column_sums={"y": jnp.float32})
+        return map_rows(lambda rows, x: {"y": x}, inputs, outputs, plan=plan, target=target, name="col_sum")["y"]

@@ -17,22 +17,13 @@ _UNIT = 2 * math.pi / 2**32
 
 
 class Angles(NamedTuple):
-    """Where a rotation's cosines and sines come from: frequencies or tables.
+    """Where a rotation's cosines and sines come from: frequencies or tables."""
 
-    Attributes:
-        position: int32, `(seq,)` or one for every token.
-        remainder: What the caller's positions hold beyond `position`, such as a fraction; or None.
-        units: int32 `(pairs,)`: each frequency's whole units.
-        radians: `(2, pairs)`: each frequency's part that `units` leaves out, and the whole frequency.
-        cos: The caller's table, `(table_len, pairs)`.
-        sin: Likewise.
-    """
-
-    position: Any
-    remainder: Any = None
-    units: Any = None
-    radians: Any = None
-    cos: Any = None
+    position: Any  # int32, of shape (seq,) or one for every token.
+    remainder: Any = None  # What the caller's positions hold beyond `position`, such as a fraction.
+    units: Any = None  # int32 (pairs,): each frequency in whole units of 2**-32 turns.
+    radians: Any = None  # (2, pairs): the part of each frequency that `units` leaves out, and the whole frequency.
+    cos: Any = None  # The caller's tables, each (table_len, pairs).
     sin: Any = None
 
     @property

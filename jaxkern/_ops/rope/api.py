@@ -32,7 +32,7 @@ def rope(
     [-0.818, -0.5752]
     """
     options, operands = arguments.with_config(x, positions, config, reuse_input=reuse_input)
-    return Rotate(options).apply(operands, backend)
+    return Rotate(options).apply("rope", operands, backend)
 
 
 def apply_rope(
@@ -55,7 +55,7 @@ def apply_rope(
     [[1.0, 1.0], [-1.0, 1.0], [nan, nan]]
     """
     options, operands = arguments.with_tables(x, cos, sin, positions, interleaved=interleaved, reuse_input=reuse_input)
-    return Rotate(options).apply(operands, backend)
+    return Rotate(options).apply("apply_rope", operands, backend)
 
 
 def rms_norm_rope(
@@ -75,4 +75,4 @@ def rms_norm_rope(
     [[[1.0, 2.0]]]
     """
     options, operands = arguments.with_norm(x, scale, positions, config, epsilon=epsilon, scale_offset=scale_offset)
-    return Rotate(options).apply(operands, backend)
+    return Rotate(options).apply("rms_norm_rope", operands, backend)

@@ -10,12 +10,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._core.backend import Backend
-from jaxkern._core.kernel import Kernel
-from jaxkern._core.op import OpWithBackward
+from jaxkern._core.op import Kernel, OpWithBackward
 from jaxkern._core.signature import Signature
 from jaxkern._engines.rows.formula import Rows
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
-from jaxkern._engines.rows.plan import Plan, shape_obstacle
+from jaxkern._engines.rows.plan import shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
 from jaxkern._ops.norm import formulas as norm_formulas
@@ -45,16 +44,12 @@ class Rotate(OpWithBackward):
     """Returns x rotated, after the norm if there is one."""
 
     options: Options
-    plan: Plan | None = None  # For the sweep.
 
     @property
-    def in_place(self) -> bool:
+    def in_place(self) -> bool:  # type: ignore[override]
         return self.options.reuse_input
 
-    def name(self, operands: Operands) -> str:
-        return "rms_norm_rope" if self.options.norm else "rope" if operands.angles.cos is None else "apply_rope"
-
-    def signature(self, operands: Operands) -> Signature:
+    def signature_for(self, operands: Operands) -> Signature:
         return Signature(Operands(x=HEADS, scale="D", angles=operands.angles.signature(operands.x)), results=HEADS)
 
     def obstacle(self, operands: Operands) -> str | None:
@@ -81,15 +76,12 @@ class Rotate(OpWithBackward):
             return {"y": rotator.whole_heads(flat_x, x) if rereads else rotator.split_heads(x)}
 
         tables = {"flat_x": x.ravel() if rereads else None, "angles": _flat(operands.angles)}
-        return map_rows(
-            formula,
-            Inputs({"x": x}, vectors={"scale": operands.scale}, tables=tables, edges=edges),
-            Outputs({"y": x.dtype}, in_place_columns=moved if in_place else None),
-            plan=self.plan or plans.fit(target.card, moved, edges, x.dtype, divisor=pairs if rereads else width),
-            target=target,
-            name="rms_norm_rope_forward" if options.norm else "rope",
-            approx_math=True,  # Within 4e-7 on [-pi, pi], which is where the angles lie.
-        )["y"]
+        inputs = Inputs({"x": x}, vectors={"scale": operands.scale}, tables=tables, edges=edges)
+        outputs = Outputs({"y": x.dtype}, in_place_columns=moved if in_place else None)
+        plan = self.plan or plans.fit(target.card, moved, edges, x.dtype, divisor=pairs if rereads else width)
+        name = "rms_norm_rope_forward" if options.norm else "rope"
+        # The approximate sine and cosine are within 4e-7 on [-pi, pi], which is where the angles lie.
+        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["y"]
 
     def save(self, operands: Operands, y: jax.Array, differentiated: Operands) -> Saved:
         x_for_angles = operands.x if any(differentiated.angles) else None
@@ -114,7 +106,7 @@ class NormRotateBackward(Kernel):
 
     options: Options
 
-    def signature(self, operands: BackwardOperands) -> Signature:
+    def signature_for(self, operands: BackwardOperands) -> Signature:
         axes = BackwardOperands(x=HEADS, dy=HEADS, scale="D", angles=operands.angles.signature(operands.x))
         return Signature(axes, results=Operands(x=HEADS, scale="D", angles=None))
 
@@ -137,15 +129,10 @@ class NormRotateBackward(Kernel):
 
         edges = plans.edges(width, pairs, interleaved=options.interleaved)
         plan, tables = plans.fit(target.card, width, edges, x.dtype, divisor=width), {"angles": _flat(operands.angles)}
-        gradients = map_rows(
-            formula,
-            Inputs({"x": x, "dy": operands.dy}, vectors={"scale": operands.scale}, tables=tables, edges=edges),
-            Outputs({"x": x.dtype}, column_sums={"scale": jnp.float32 if has_scale else None}),
-            plan=plan.persistent(2) if has_scale else plan,
-            target=target,
-            name="rms_norm_rope_backward",
-            approx_math=True,
-        )
+        inputs = Inputs({"x": x, "dy": operands.dy}, vectors={"scale": operands.scale}, tables=tables, edges=edges)
+        outputs = Outputs({"x": x.dtype}, column_sums={"scale": jnp.float32 if has_scale else None})
+        plan, name = self.plan or (plan.persistent(2) if has_scale else plan), "rms_norm_rope_backward"
+        gradients = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
         return Operands(angles=None, **gradients)
 
 

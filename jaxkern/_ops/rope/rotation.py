@@ -15,21 +15,13 @@ from jaxkern._ops.rope.angles import Angles, angle
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A call's static settings.
+    """A call's static settings."""
 
-    Attributes:
-        interleaved: Pairs are neighbours, not half the rotated width apart.
-        gain: Multiplies the cosines and sines.
-        inverse: Rotate backwards.
-        norm: Normalise each head first.
-        reuse_input: The kernel may write over its input. Not with a norm.
-    """
-
-    interleaved: bool
-    gain: float = 1.0
-    inverse: bool = False
-    norm: norm_reference.Options | None = None
-    reuse_input: bool = False
+    interleaved: bool  # Pairs are neighbours, not half the rotated width apart.
+    gain: float = 1.0  # Multiplies the cosines and sines.
+    inverse: bool = False  # Rotate backwards.
+    norm: norm_reference.Options | None = None  # Normalise each head first.
+    reuse_input: bool = False  # The kernel may write over its input. Not with a norm.
 
     def transposed(self) -> "Options":
         """The transpose of the rotation alone."""

@@ -17,7 +17,7 @@ def softmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
     >>> jk.softmax(jnp.array([1e30, -jnp.inf, 1e30])).tolist()
     [0.5, 0.0, 0.5]
     """
-    return Softmax(log=False).apply(checks.floats("x", x, min_rank=1), backend)
+    return Softmax(log=False).apply("softmax", checks.floats("x", x, min_rank=1), backend)
 
 
 def log_softmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
@@ -27,7 +27,7 @@ def log_softmax(x: ArrayLike, *, backend: Backend | None = None) -> jax.Array:
     >>> jk.log_softmax(jnp.array([0.0, -1000.0])).tolist()
     [0.0, -1000.0]
     """
-    return Softmax(log=True).apply(checks.floats("x", x, min_rank=1), backend)
+    return Softmax(log=True).apply("log_softmax", checks.floats("x", x, min_rank=1), backend)
 
 
 def cross_entropy(
@@ -57,12 +57,6 @@ def cross_entropy(
     >>> [round(loss, 4) for loss in losses.tolist()]
     [0.6931, 0.0, nan]
     """
-    loss, operands = reference.checked(
-        logits,
-        labels,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        reuse_logits=reuse_logits,
-    )
-    return loss.from_statistics(operands, CrossEntropy(loss).apply(operands, backend))
+    loss = reference.Loss(label_smoothing=label_smoothing, z_loss=z_loss, reuse_logits=reuse_logits)
+    operands = reference.checked(logits, labels, ignore_index=ignore_index)
+    return loss.from_statistics(operands, CrossEntropy(loss).apply("cross_entropy", operands, backend))

@@ -7,12 +7,11 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._core.backend import Backend
-from jaxkern._core.kernel import Kernel
-from jaxkern._core.op import OpWithBackward
+from jaxkern._core.op import Kernel, OpWithBackward
 from jaxkern._core.signature import Signature
 from jaxkern._engines.rows.formula import Rows
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
-from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan, shape_obstacle
+from jaxkern._engines.rows.plan import MAX_ON_CHIP, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._ops.softmax import plans, reference
 
@@ -25,13 +24,7 @@ class BackwardOperands(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Softmax(OpWithBackward):
     log: bool
-    plan: Plan | None = None  # For the sweep.
-
-    def name(self, x: jax.Array) -> str:
-        return "log_softmax" if self.log else "softmax"
-
-    def signature(self, x: jax.Array) -> Signature:
-        return Signature("*rows D", "*rows D")
+    signature = Signature("*rows D", "*rows D")
 
     def obstacle(self, x: jax.Array) -> str | None:
         return shape_obstacle(x.shape, MAX_ON_CHIP)
@@ -48,7 +41,8 @@ class Softmax(OpWithBackward):
             return {"y": x - broadcast(jnp.log(total)) if self.log else e * broadcast(1 / total)}
 
         plan = self.plan or plans.softmax(target.card, x.shape[-1], x.dtype, backward=False)
-        inputs, outputs, name = Inputs({"x": x}), Outputs({"y": x.dtype}), f"{self.name(x)}_forward"
+        name = "log_softmax_forward" if self.log else "softmax_forward"
+        inputs, outputs = Inputs({"x": x}), Outputs({"y": x.dtype})
         return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["y"]
 
     def backward(self, backend: Backend, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
@@ -60,10 +54,7 @@ class SoftmaxBackward(Kernel):
     """Starts again from x. A 16-bit result is too coarse: exponentiated, a log-probability near -10 is off by 3%."""
 
     forward: Softmax
-    plan: Plan | None = None
-
-    def signature(self, operands: BackwardOperands) -> Signature:
-        return Signature("*rows D", "*rows D")
+    signature = Signature("*rows D", "*rows D")
 
     def reference(self, operands: BackwardOperands) -> jax.Array:
         return jax.vjp(self.forward.reference, operands.x)[1](operands.dy)[0]
@@ -78,7 +69,7 @@ class SoftmaxBackward(Kernel):
             total, weighted = rows.sum((e, e * dy))
             return {"dx": e * broadcast(1 / total) * (dy - broadcast(weighted / total))}
 
-        x = operands.x
+        x, name = operands.x, "log_softmax_backward" if self.forward.log else "softmax_backward"
         plan = self.plan or plans.softmax(target.card, x.shape[-1], x.dtype, backward=True)
-        inputs, outputs, name = Inputs(operands._asdict()), Outputs({"dx": x.dtype}), f"{self.forward.name(x)}_backward"
+        inputs, outputs = Inputs(operands._asdict()), Outputs({"dx": x.dtype})
         return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]

@@ -8,13 +8,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._core.backend import Backend
-from jaxkern._core.kernel import Kernel
-from jaxkern._core.op import OpWithBackward
+from jaxkern._core.op import Kernel, OpWithBackward
 from jaxkern._core.signature import Signature
-from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.formula import Rows, ordered_sum, without_fma
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
-from jaxkern._engines.rows.parts import ordered_sum, without_fma
-from jaxkern._engines.rows.plan import MAX_SPLIT, Plan, shape_obstacle
+from jaxkern._engines.rows.plan import MAX_SPLIT, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
 from jaxkern._ops.softmax import plans
@@ -44,13 +42,7 @@ class CrossEntropy(OpWithBackward):
     """Returns the rows' `Statistics`, from which XLA works out the losses."""
 
     loss: Loss
-    plan: Plan | None = None  # For the sweep.
-
-    def name(self, operands: Operands) -> str:
-        return "cross_entropy"
-
-    def signature(self, operands: Operands) -> Signature:
-        return Signature(Operands(logits=LOGITS, labels="*rows", classes="classes"), results="*rows")
+    signature = Signature(Operands(logits=LOGITS, labels="*rows", classes="classes"), results="*rows")
 
     def obstacle(self, operands: Operands) -> str | None:
         return shape_obstacle(operands.logits.shape, MAX_SPLIT)
@@ -67,17 +59,10 @@ class CrossEntropy(OpWithBackward):
             total, logit_sum = rows.sum((jnp.exp(x - rows.tile.broadcast_columns(largest)), x if smooths else None))
             return {"largest": largest, "total": total, "logit_sum": logit_sum}
 
-        parts = map_rows(
-            formula,
-            Inputs({"x": logits}),
-            Outputs(
-                per_row={"largest": jnp.float32, "total": jnp.float32, "logit_sum": jnp.float32 if smooths else None}
-            ),
-            plan=self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=False),
-            target=target,
-            name="cross_entropy_forward",
-            approx_math=True,
-        )
+        dtypes = {"largest": jnp.float32, "total": jnp.float32, "logit_sum": jnp.float32 if smooths else None}
+        inputs, outputs, name = Inputs({"x": logits}), Outputs(per_row=dtypes), "cross_entropy_forward"
+        plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=False)
+        parts = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
         largest = jnp.max(parts["largest"], axis=0)
         totals = parts["total"] * jnp.exp(parts["largest"] - largest[None])
         column = (operands.labels - operands.classes[0])[..., None]
@@ -114,10 +99,7 @@ class CrossEntropyBackward(Kernel):
     """Returns the logits' cotangent."""
 
     in_place: bool = False
-    plan: Plan | None = None
-
-    def signature(self, operands: BackwardOperands) -> Signature:
-        return Signature(BackwardOperands(logits=LOGITS, classes="classes", per_row="*rows"), results=LOGITS)
+    signature = Signature(BackwardOperands(logits=LOGITS, classes="classes", per_row="*rows"), results=LOGITS)
 
     def reference(self, operands: BackwardOperands) -> jax.Array:
         x, per_row = operands.logits.astype(jnp.float32), jax.tree.map(lambda each: each[..., None], operands.per_row)
@@ -130,15 +112,10 @@ class CrossEntropyBackward(Kernel):
 
         logits = operands.logits
         tables = {"first_class": operands.classes[:1], "per_row": jax.tree.map(jnp.ravel, operands.per_row)}
-        return map_rows(
-            formula,
-            Inputs({"x": logits}, tables=tables),
-            Outputs({"dx": logits.dtype}, in_place_columns=logits.shape[-1] if self.in_place else None),
-            plan=self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=True),
-            target=target,
-            name="cross_entropy_backward",
-            approx_math=True,
-        )["dx"]
+        inputs, name = Inputs({"x": logits}, tables=tables), "cross_entropy_backward"
+        outputs = Outputs({"dx": logits.dtype}, in_place_columns=logits.shape[-1] if self.in_place else None)
+        plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=True)
+        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]
 
 
 def _cotangent(x: jax.Array, classes: jax.Array, row: PerRow) -> jax.Array:

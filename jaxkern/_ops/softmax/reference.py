@@ -55,6 +55,13 @@ class Loss:
     z_loss: float
     reuse_logits: bool = False
 
+    def __post_init__(self) -> None:
+        for name in ("label_smoothing", "z_loss"):
+            object.__setattr__(self, name, checks.number(name, getattr(self, name), at_least=0))
+        object.__setattr__(self, "reuse_logits", checks.flag("reuse_logits", self.reuse_logits))
+        if self.label_smoothing > 1:
+            raise ValueError(f"label_smoothing must be at most 1; got {self.label_smoothing:g}")
+
     def statistics(self, operands: Operands) -> Statistics:
         labels = operands.labels[..., None]
         x = jnp.where(labels == IGNORED, 0, operands.logits.astype(precision.working(operands.logits.dtype)))
@@ -79,9 +86,7 @@ class Loss:
         return jnp.where(labels == IGNORED, 0, loss * jnp.where(labels == INVALID, jnp.nan, 1.0))
 
 
-def checked(
-    logits: Any, labels: Any, *, ignore_index: Any, label_smoothing: Any, z_loss: Any, reuse_logits: Any
-) -> tuple[Loss, Operands]:
+def checked(logits: Any, labels: Any, *, ignore_index: Any) -> Operands:
     logits, labels = checks.floats("logits", logits, min_rank=1), checks.indices("labels", labels, saturate=True)
     width = logits.shape[-1]
     if not width:
@@ -94,20 +99,12 @@ def checked(
         )
     if ignore_index is not None and not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer or None; got {ignore_index!r}")
-    smoothing = checks.number("label_smoothing", label_smoothing, at_least=0)
-    loss = Loss(
-        smoothing,
-        z_loss=checks.number("z_loss", z_loss, at_least=0),
-        reuse_logits=checks.flag("reuse_logits", reuse_logits),
-    )
-    if loss.label_smoothing > 1:
-        raise ValueError(f"label_smoothing must be at most 1; got {label_smoothing}")
 
     limits = jnp.iinfo(labels.dtype)  # Compared in their own dtype, so that nothing wraps around.
     result = jnp.where((labels >= 0) & (labels <= _last_class(width, limits.max)), labels.astype(jnp.int32), INVALID)
     if ignore_index is not None and limits.min <= int(ignore_index) <= limits.max:
         result = jnp.where(labels == labels.dtype.type(ignore_index), IGNORED, result)
-    return loss, Operands(logits, labels=result, classes=jnp.arange(width, dtype=jnp.int32))
+    return Operands(logits, labels=result, classes=jnp.arange(width, dtype=jnp.int32))
 
 
 def _last_class(width: Any, most: int) -> Any:
@@ -124,12 +121,6 @@ def cross_entropy(
     reuse_logits: bool = False,
 ) -> jax.Array:
     """`jaxkern.cross_entropy` in plain jnp. Here XLA places the gradient, so `reuse_logits` changes nothing."""
-    loss, operands = checked(
-        logits,
-        labels,
-        ignore_index=ignore_index,
-        label_smoothing=label_smoothing,
-        z_loss=z_loss,
-        reuse_logits=reuse_logits,
-    )
+    loss = Loss(label_smoothing=label_smoothing, z_loss=z_loss, reuse_logits=reuse_logits)
+    operands = checked(logits, labels, ignore_index=ignore_index)
     return loss.from_statistics(operands, loss.statistics(operands))

@@ -129,7 +129,7 @@ def test_two_passes_over_split_rows(kernel, centre):
     x, dy, dsum = (normal(i, (2, 5, 4601)) + np.float32(i == 0) * 50 for i in range(3))
     scale, options = normal(3, (2, 4601)), Options(centre, 1e-6, 1.0, x.dtype)
     plan = Plan.fit(Card(), 4601, [F32], columns=16, elements=32, split=True).persistent(4)
-    backward = NormBackward(options, Operands(x.dtype, scale=x.dtype, bias=x.dtype if centre else None), plan)
+    backward = NormBackward(options, Operands(x.dtype, scale=x.dtype, bias=x.dtype if centre else None), plan=plan)
     got = jax.jit(jax.vmap(functools.partial(backward, kernel)))(BackwardOperands(x, dy, dsum, scale))
     with jax.enable_x64():
         oracle = jax.vmap(lambda x, scale: support.norm_oracle(centre, x, scale + 1))

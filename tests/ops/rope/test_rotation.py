@@ -211,6 +211,6 @@ def test_a_staged_tile_is_not_refilled_before_it_is_read(threads_per_row):
     """Deep staging under a flood of small stores shows the race that the ring's fence prevents."""
     x = jax.random.normal(jax.random.key(0), (28, 4096, 9, 64), BF16)
     options, operands = arguments.with_config(x, None, jk.RopeConfig(), reuse_input=False)
-    staged = Rotate(options, Plan(8, threads_per_row, blocks_per_sm=12, stages=3))
+    staged = Rotate(options, plan=Plan(8, threads_per_row, blocks_per_sm=12, stages=3))
     want = jk.rope(x, backend="mosaic")
     assert all(jnp.array_equal(staged("mosaic", operands), want) for _ in range(5))
