@@ -10,9 +10,8 @@ import numpy as np
 
 
 def array(name: str, value: Any) -> jax.Array:
-    if not isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex) and not hasattr(
-        value, "__jax_array__"
-    ):
+    is_array = isinstance(value, jax.Array | np.ndarray | np.generic | int | float | complex)
+    if not is_array and not hasattr(value, "__jax_array__"):
         raise TypeError(f"{name} must be an array; got {type(value).__name__}")
     return value if isinstance(value, jax.Array) else jnp.asarray(value)
 
@@ -37,9 +36,8 @@ def floats(name: str, value: Any, *, min_rank: int = 0, shape: tuple[int, ...] |
     if not jnp.issubdtype(x.dtype, jnp.floating):
         raise TypeError(f"{name} must have a real floating-point dtype; got {x.dtype}")
     if x.ndim < min_rank:
-        raise ValueError(
-            f"{name} must have at least {min_rank} {'axes' if min_rank > 1 else 'axis'}; got shape {x.shape}"
-        )
+        axes = "axes" if min_rank > 1 else "axis"
+        raise ValueError(f"{name} must have at least {min_rank} {axes}; got shape {x.shape}")
     if shape is not None and x.shape != shape:
         raise ValueError(f"{name} must have shape {shape}; got shape {x.shape}")
     return x

@@ -18,13 +18,13 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jaxkern._core.signature import Axes, Names, Placement, Signature, mesh_axes, spec, splittable
 
 
-def launch_on_shards(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def launch_on_shards(call: Any, arrays: Sequence[jax.Array], platform: str) -> list[jax.Array]:
     """Launches a `primitive.Call` on every device's shard of `arrays`, and joins the results."""
     mesh, interpret = _mesh(arrays), call.backend == "interpret"
     if set(mesh.axis_types) == {AxisType.Manual} or (interpret and mesh.empty):
         return call.launch_on_one_device((1,) * len(arrays), *arrays)
     if _is_auto(mesh) and not interpret:  # The interpreter's callbacks cannot run in XLA's partitioner.
-        return _with_custom_partitioning(call, arrays)
+        return _with_custom_partitioning(call, arrays, platform)
     return _with_shard_map(call, arrays)
 
 
@@ -143,7 +143,7 @@ def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return _reshard(on_shards(*_reshard(arrays, axes.operands, placement, mesh)), axes.results, given, mesh)
 
 
-def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
+def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: str) -> list[jax.Array]:
     """For Auto axes or no mesh, where only the compiler knows the shardings. On one device this is a plain call."""
     axes = call.axes(arrays)
 
@@ -154,7 +154,7 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array]) -> list[ja
     # Equal layers share this function, but XLA partitions each of them anew. Lowering once saves
     # that time, and keeps their kernels the same to the byte, so that they are compiled once too.
     @functools.cache
-    def lowered(platform: str, replicas: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
+    def lowered(replicas: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
         allowed = [export.DisabledSafetyCheck.custom_call(name) for name in ("mosaic_gpu_v2", "AllocateBuffer")]
         with jax.set_mesh(None):
             launch = jax.jit(functools.partial(call.launch_on_one_device, replicas))
@@ -170,9 +170,8 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array]) -> list[ja
         results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
         inputs = tuple(NamedSharding(mesh, spec(placement, names)) for names in axes.operands)
 
-        platform = "cpu" if mesh.devices.flat[0].platform == "cpu" else "cuda"
         shards = (jax.ShapeDtypeStruct(s.shard_shape(x.shape), x.dtype) for s, x in zip(inputs, operands, strict=True))
-        one_device = lowered(platform, axes.replicas(placement, mesh.shape), *shards)
+        one_device = lowered(axes.replicas(placement, mesh.shape), *shards)
 
         def on_shards(*arrays: jax.Array) -> list[jax.Array]:
             # This is traced while compiling, maybe under the caller's Explicit mesh. `mesh` is all Auto.

@@ -117,23 +117,23 @@ def _vmap(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *,
     return results, [0] * len(results)
 
 
-def _lower(ctx: Any, *values: Any, call: Call, on_cuda: bool, **_: Any) -> Any:
+def _lower(ctx: Any, *values: Any, call: Call, platform: str, **_: Any) -> Any:
     # vmap can make a shape empty or symbolic after the op has chosen its backend.
     obstacle = symbolic_obstacle(ctx.avals_in) or partition.export_obstacle(ctx)
     if obstacle and call.backend != "auto":
         raise ValueError(f'backend "{call.backend}" cannot be exported here: {obstacle}. Use "auto" or "xla".')
-    if obstacle or not all(x.size for x in ctx.avals_in) or (call.backend == "auto" and not on_cuda):
+    if obstacle or not all(x.size for x in ctx.avals_in) or (call.backend == "auto" and platform != "cuda"):
         return mlir.lower_fun(call.reference)(ctx, *values)
     ctx = ctx if call.backend == "interpret" else partition.with_devices(ctx)
     # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
     with jax.check_tracer_leaks(False):
-        return mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays))(ctx, *values)
+        return mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays, platform))(ctx, *values)
 
 
 ad.primitive_jvps[kernel_p] = _jvp
 batching.fancy_primitive_batchers[kernel_p] = _vmap
-mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=True), platform="cuda")
-mlir.register_lowering(kernel_p, functools.partial(_lower, on_cuda=False))
+mlir.register_lowering(kernel_p, functools.partial(_lower, platform="cuda"), platform="cuda")
+mlir.register_lowering(kernel_p, functools.partial(_lower, platform="cpu"))  # And any other.
 
 
 @functools.partial(jax.jit, static_argnames=("kernel", "target", "vmap_axes"))

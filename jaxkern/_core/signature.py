@@ -2,7 +2,7 @@
 
 import dataclasses
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from typing import Any
 
 import jax
@@ -79,12 +79,13 @@ class Axes:
         """The upper-case names in order of first appearance, which Shardy requires."""
         return tuple(dict.fromkeys(name for names in self.operands + self.results for name in names if is_whole(name)))
 
-    def place(
-        self, specs: Iterable[PartitionSpec], shapes: Iterable[Sequence[int]], mesh_shape: dict[str, int]
-    ) -> Placement:
+    def place(self, specs: Iterable[PartitionSpec], shapes: Iterable[Any], mesh_shape: dict[str, int]) -> Placement:
         """Splits each axis as the first operand that has it does, but uses no mesh axis for two names."""
         placement: Placement = {}
-        for names, spec, shape in zip(self.operands, specs, shapes, strict=True):
+        operands = list(zip(self.operands, specs, shapes, strict=True))
+        if self.separate:  # Here the most finely split operand comes first, so that none of its group is gathered.
+            operands.sort(key=lambda operand: -shard_count(operand[1], mesh_shape))
+        for names, spec, shape in operands:
             for name, entry, size in zip(names, (*spec.partitions, *[None] * len(names)), shape, strict=False):
                 # Two names on one mesh axis would pair only equal shards, and miss the rest of their product.
                 rivals = names if self.separate or is_whole(name) else [*names, *splittable(placement)]
@@ -106,6 +107,10 @@ class Axes:
         summed = set().union(*self.summed_over(placement))
         unsplit = (summed - set(mesh_axes(placement, names)) for names in self.operands)
         return tuple(math.prod(mesh_shape[axis] for axis in axes) for axes in unsplit)
+
+
+def shard_count(spec: PartitionSpec, mesh_shape: dict[str, int]) -> int:
+    return math.prod(mesh_shape[axis] for axis in jax.tree.leaves(tuple(spec.partitions)))
 
 
 def is_whole(name: str) -> bool:

@@ -44,9 +44,7 @@ class Target:
 def attached_cards() -> tuple[Card, ...]:
     """This process's NVIDIA GPUs."""
     try:
-        devices = jax.local_devices(backend="cuda")
+        gpus = jax.local_devices(backend="cuda")
     except RuntimeError:
         return ()
-    return tuple(
-        Card(d.device_kind, d.compute_capability, d.core_count, d.shared_memory_per_block_optin) for d in devices
-    )
+    return tuple(Card(d.device_kind, d.compute_capability, d.core_count, d.shared_memory_per_block_optin) for d in gpus)

@@ -17,6 +17,7 @@ from jax.sharding import AxisType, NamedSharding
 
 import jaxkern as jk
 import jaxkern.reference
+from jaxkern import optim
 from jaxkern._core import primitive
 from jaxkern._core.op import Kernel
 from tests import support
@@ -190,6 +191,15 @@ def test_kernel_bodies_on_an_explicit_mesh(op):
 def test_kernel_bodies_under_a_vmap_over_every_explicit_axis(op):
     with jk.use_backend("interpret"):
         run_sharded(op, make_mesh(EXPLICIT, EXPLICIT), (("a", "b"),), jax.vmap(op.call, op.batch_axes), (4, 2, 1, 64))
+
+
+def test_moments_split_finer_than_their_parameters_stay_so_on_an_auto_mesh(launches):
+    mesh, tx = make_mesh(AUTO, AUTO), optim.adam(0.5)
+    params = jax.device_put(np.ones((8, 64), np.float32), NamedSharding(mesh, jax.P()))
+    state = jax.tree.map(lambda x: jax.device_put(x, NamedSharding(mesh, jax.P(*"a"[: x.ndim]))), tx.init(params))
+    params, state = jax.jit(functools.partial(optim.step, tx))(params, state, params)
+    np.testing.assert_allclose(params, 0.5, rtol=1e-6)
+    assert launches[-1] == state[0].mu.addressable_data(0).shape == (4, 64)
 
 
 def test_rows_that_do_not_divide_are_not_padded_into_sums(launches):

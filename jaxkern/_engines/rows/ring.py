@@ -25,6 +25,8 @@ from jaxkern._gpu import inline
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import READ_REF, REDUCTION_BYTES, WRITE_REF, Ref
 
+type Refs = Sequence[Ref]
+
 # Sets the predicate p in the first thread of each warpgroup.
 _LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;"
 
@@ -75,16 +77,14 @@ class Ring:
         # A slot has two 64-bit mbarriers. One completes when the slot is full, the other when it has been read.
         return [plgpu.SMEM((*slots, 4), jnp.int32), *tiles]
 
-    def start(self, buffers: Sequence[Ref]) -> None:
+    def start(self, buffers: Refs) -> None:
         init = "@p mbarrier.init.shared::cta.b64"
         inits = "".join(f"{init} [$0+{16 * i}], 1; {init} [$0+{16 * i + 8}], 128;" for i in range(self.stages))
         code = f"{_LEADER} {inits} fence.mbarrier_init.release.cluster;"
         inline.call(lambda barriers: inline.ptx(code, "l", [barriers]), [(self._slot(buffers[0], 0), WRITE_REF)])
         inline.call(mgpu.warpgroup_barrier, [])
 
-    def fetch(
-        self, buffers: Sequence[Ref], refs: Sequence[Ref], tile: Tile, row: jax.Array, step: Any, wanted: jax.Array
-    ) -> None:
+    def fetch(self, buffers: Refs, refs: Refs, tile: Tile, row: jax.Array, step: Any, wanted: jax.Array) -> None:
         """If `wanted`, starts copying the tile at `row` for `step` of the loop."""
         barrier, *rings = (self._slot(buffer, step) for buffer in buffers)
         length = (tile.ranges[-1].stop - tile.ranges[0].start) * (tile.rows // self.segments)
@@ -110,9 +110,7 @@ class Ring:
         code += ["@p mbarrier.arrive.shared::cta.b64 _, [$0];"]
         inline.call(lambda *values: inline.ptx("\n".join(code), "l,r,b" + ",l" * (len(args) - 3), values), args)
 
-    def take(
-        self, buffers: Sequence[Ref], refs: Sequence[Ref], tile: Tile, row: jax.Array, step: Any
-    ) -> list[jax.Array]:
+    def take(self, buffers: Refs, refs: Refs, tile: Tile, row: jax.Array, step: Any) -> list[jax.Array]:
         """Waits for the tile that was fetched for `step`, and loads it. Its slot is free afterwards."""
         barrier, *rings = (self._slot(buffer, step) for buffer in buffers)
         phase = [(barrier, WRITE_REF), (lax.div(step, jnp.int32(self.stages)) & 1, inline.SCALAR)]
@@ -134,9 +132,7 @@ class Ring:
             )
 
         pairs = zip(refs, rings, strict=True)
-        values = [
-            jnp.concatenate([load(ref, ring, segment) for segment in range(self.segments)]) for ref, ring in pairs
-        ]
+        values = [jnp.concatenate([load(ref, ring, i) for i in range(self.segments)]) for ref, ring in pairs]
         # A barrier alone is not enough. Without the fence, a load can still be queued when the next copy lands.
         release = f"""{_LEADER} mbarrier.arrive.shared::cta.b64 _, [$0+8]; @!p bra DONE;
             WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0+8], $1; @!p bra WAIT;
@@ -150,9 +146,8 @@ class Ring:
 
     def _slot(self, buffer: Ref, step: Any) -> Ref:
         warpgroup = lax.axis_index("warpgroup") if self.warpgroups > 1 else 0
-        return buffer.at[
-            warpgroup, step % self.stages if isinstance(step, int) else lax.rem(step, jnp.int32(self.stages))
-        ]
+        stage = step % self.stages if isinstance(step, int) else lax.rem(step, jnp.int32(self.stages))
+        return buffer.at[warpgroup, stage]
 
     @staticmethod
     def _source(ref: Ref, tile: Tile, row: jax.Array) -> Ref:

@@ -7,7 +7,6 @@ of rows. The overlap is computed and stored twice with the same bits, and masked
 
 import dataclasses
 import functools
-import operator
 from collections.abc import Sequence
 from typing import Any, Literal
 
@@ -62,7 +61,7 @@ class Tile:
 
     @property
     def columns(self) -> int:
-        return self.chunk * sum(each.chunks for each in self.ranges)
+        return self.chunk * sum(span.chunks for span in self.ranges)
 
     @property
     def layout(self) -> Layout:
@@ -75,10 +74,10 @@ class Tile:
     def store(self, ref: Ref, row: Index, value: jax.Array) -> None:
         """Stores a tile in a 2-D array, or one number a row in a vector, from `row` on."""
         rows, value = pl.ds(row, len(value)), value.astype(ref.dtype)
-        for index, part in (
-            [((), value)] if value.ndim == 1 else [((columns,), part) for columns, part in self._parts(value)]
-        ):
-            store(ref.at[rows, *index], part)
+        if value.ndim == 1:
+            return store(ref.at[rows], value)
+        for columns, part in self._parts(value):
+            store(ref.at[rows, columns], part)
 
     def load_columns(self, ref: Ref) -> jax.Array:
         """A vector with one entry a column, repeated down the tile."""
@@ -92,7 +91,7 @@ class Tile:
 
     def row_lengths(self) -> jax.Array:
         """How many columns each row has in this tile, as floats."""
-        length = sum(each.stop - each.start for each in self.ranges)
+        length = sum(span.stop - span.start for span in self.ranges)
         return (self.iota(0, self.rows) * 0 + length).astype(jnp.float32)
 
     def broadcast_columns(self, per_row: jax.Array) -> jax.Array:
@@ -117,15 +116,15 @@ class Tile:
 
     def split(self, value: jax.Array) -> list[jax.Array]:
         """The part of `value` that lies in each column range."""
-        return split_sizes(value, [each.chunks * self.chunk for each in self.ranges], axis=1)
+        return split_sizes(value, [span.chunks * self.chunk for span in self.ranges], axis=1)
 
     def fold_columns(self, op: Reduction, value: jax.Array) -> jax.Array:
         """Reduces a value's chunks within each thread, counting every column once."""
         chunks = []
-        for each, part in zip(self.ranges, self.split(value), strict=True):
-            chunks += split_sizes(part, [self.chunk] * each.chunks, axis=1)
-            if each.ragged and op == "add":
-                overlap = each.chunks * self.chunk - (each.stop - each.start)
+        for span, part in zip(self.ranges, self.split(value), strict=True):
+            chunks += split_sizes(part, [self.chunk] * span.chunks, axis=1)
+            if span.ragged and op == "add":
+                overlap = span.chunks * self.chunk - (span.stop - span.start)
                 fresh = self.broadcast_along(1, self.iota(1, self.chunk) >= overlap, (self.rows, self.chunk))
                 chunks[-1] = jnp.where(fresh, chunks[-1], 0.0)
         return functools.reduce(PAIRWISE[op], chunks)
@@ -134,18 +133,16 @@ class Tile:
         """Adds up a value's rows within each thread, without the first `overlap` of them."""
         if overlap is not None:
             value = jnp.where(self.broadcast_columns(self.iota(0, self.rows) >= overlap), value, 0.0)
-        return functools.reduce(
-            operator.add, split_sizes(value, [self.thread_rows] * (self.rows // self.thread_rows), axis=0)
-        )
+        return functools.reduce(lax.add, split_sizes(value, [self.thread_rows] * (self.rows // self.thread_rows), 0))
 
     def _slices(self) -> list[Any]:
         """The columns of each load or store: a range's whole chunks, and then its overlapping one."""
         slices = []
-        for each in self.ranges:
-            if whole := each.chunks - each.ragged:
-                slices.append(pl.Slice(each.start, whole * self.chunk))
-            if each.ragged:
-                slices.append(pl.Slice(each.stop - self.chunk, self.chunk))
+        for span in self.ranges:
+            if whole := span.chunks - span.ragged:
+                slices.append(pl.Slice(span.start, whole * self.chunk))
+            if span.ragged:
+                slices.append(pl.Slice(span.stop - self.chunk, self.chunk))
         return slices
 
     def _load(self, refs: list[Ref], layout: Layout) -> jax.Array:
@@ -153,9 +150,7 @@ class Tile:
 
     def _parts(self, value: jax.Array) -> list[tuple[Any, jax.Array]]:
         slices = self._slices()
-        return list(
-            zip(slices, split_sizes(value, [columns.size for columns in slices], axis=value.ndim - 1), strict=True)
-        )
+        return list(zip(slices, split_sizes(value, [each.size for each in slices], axis=value.ndim - 1), strict=True))
 
 
 def split_sizes(value: jax.Array, sizes: Sequence[int], axis: int) -> list[jax.Array]:

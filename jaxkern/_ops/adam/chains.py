@@ -12,9 +12,8 @@ import jax
 import optax
 from jax.extend.core import Var
 
-_CHAIN, _NAMED_CHAIN = (
-    inspect.unwrap(tx.update).__code__ for tx in (optax.chain(optax.identity()), optax.named_chain())
-)
+_CHAIN = inspect.unwrap(optax.chain(optax.identity()).update).__code__
+_NAMED_CHAIN = inspect.unwrap(optax.named_chain().update).__code__
 
 
 class Chain(NamedTuple):

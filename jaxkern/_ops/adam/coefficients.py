@@ -12,10 +12,8 @@ from jaxkern._ops.adam.reference import Coefficients
 from jaxkern._ops.adam.settings import NO_LINK, Settings
 
 
-def at_step(
-    settings: Settings, count: jax.Array, link_states: list[Any], gradient_scale: jax.Array, skip_step: Any
-) -> Coefficients:
-    """`count` is the number of steps already taken."""
+def at_step(settings: Settings, count: jax.Array, link_states: list[Any], scale: Any, skip_step: Any) -> Coefficients:
+    """`count` is the number of steps already taken, and `scale` multiplies the gradients."""
 
     def scheduled(name: str, default: float) -> jax.Array:
         value = getattr(settings, name)
@@ -37,7 +35,7 @@ def at_step(
     mu_rate, nu_rate = rate("b1"), rate("b2")
     b1, b2 = 1 - mu_rate, 1 - nu_rate
     c = Coefficients(
-        gradient_scale=gradient_scale,
+        gradient_scale=scale,
         mu_rate=mu_rate,
         nu_rate=nu_rate,
         mu_weight=b1 * correction(mu_rate, 2) if settings.nesterov else correction(mu_rate),

@@ -98,9 +98,8 @@ class HostAdam(Adam):
                 if not moves:
                     continue
                 places = moved + [(job, name) for job, _ in moves]
-                for (job, field), x in zip(
-                    places, lax.optimization_barrier([state[j][f] for j, f in places]), strict=True
-                ):
+                tied = lax.optimization_barrier([state[job][field] for job, field in places])
+                for (job, field), x in zip(places, tied, strict=True):
                     state[job][field] = x
                 for job, to in moves:
                     state[job][name] = jax.device_put(state[job][name], to)

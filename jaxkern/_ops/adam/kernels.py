@@ -83,9 +83,7 @@ class Step(Op):
             map_chunks(formula, inputs, sizes=sizes, chunk_size=1024, target=target, name="adam")
 
         new = overwrite(written, write)
-        return tuple(
-            Leaf(*(field and field[i].reshape(leaf.gradient.shape) for field in new)) for i, leaf in enumerate(leaves)
-        )
+        return tuple(Leaf(*(field and field[i].reshape(x.mu.shape) for field in new)) for i, x in enumerate(leaves))
 
 
 class SumOfSquares(Op):

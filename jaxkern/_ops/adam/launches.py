@@ -1,4 +1,4 @@
-"""Sorts a tree's leaves into kernel launches."""
+"""Gets a tree's leaves into kernel launches: shards each leaf's arrays alike, and groups the leaves."""
 
 import collections
 import dataclasses
@@ -10,8 +10,8 @@ import jax.numpy as jnp
 
 from jaxkern._core import precision
 from jaxkern._core.backend import Backend
+from jaxkern._core.signature import shard_count
 from jaxkern._engines.leaves.kernel import MAX_LEAVES
-from jaxkern._ops.adam import sharding
 from jaxkern._ops.adam.kernels import LARGE_LEAF, Step, StepOperands, size
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 
@@ -37,7 +37,7 @@ def step(
     has_arrays = any(x.ndim for x in c)
     given: list[Leaf] = []
     keys: list[_Launch] = []
-    for leaf, decays in zip(map(sharding.alike, leaves), decay, strict=True):
+    for leaf, decays in zip(map(_shard_alike, leaves), decay, strict=True):
         # Read no parameter that the updates do not depend on.
         given.append(leaf if options.apply or decays or options.rounds(leaf) else leaf._replace(param=None))
         dtypes, is_large = jax.tree.map(jnp.result_type, given[-1]), not options.apply and size(leaf.mu) >= LARGE_LEAF
@@ -53,7 +53,7 @@ def step(
         )
         op = Step(dataclasses.replace(options, decay=key.decays))
         new |= zip(members, op.apply("adam", operands, backend), strict=True)
-    return [sharding.as_before(new[i], old) for i, old in enumerate(leaves)]
+    return [_shard_as_before(new[i], old) for i, old in enumerate(leaves)]
 
 
 def batches(keys: Sequence[Hashable], sizes: Sequence[int]) -> Iterator[tuple[Any, list[int]]]:
@@ -66,3 +66,26 @@ def batches(keys: Sequence[Hashable], sizes: Sequence[int]) -> Iterator[tuple[An
         launches = -(-len(members) // MAX_LEAVES)
         for first in range(launches):
             yield key, members[first::launches]
+
+
+def _shard_alike(leaf: Leaf) -> Leaf:
+    """On an Explicit mesh, splits a leaf's arrays as the parameter is split, or as the moments are if that is finer."""
+    arrays = jax.tree.leaves((leaf.param, leaf.mu, leaf.nu, leaf.master, leaf.gradient))
+    shardings = [jax.typeof(x).sharding for x in arrays]
+    if not any(each.mesh.explicit_axes for each in shardings) or any(each.spec.reduced for each in shardings):
+        return leaf
+    # The gradient's sharding counts only if nothing else is on the mesh.
+    state = shardings[:-1] if any(each.mesh.explicit_axes for each in shardings[:-1]) else shardings
+    finest = max(state, key=lambda each: (shard_count(each.spec, each.mesh.shape), each.mesh.size))
+    return jax.tree.map(lambda x: jax.reshard(x, finest), leaf)
+
+
+def _shard_as_before(new: Leaf, old: Leaf) -> Leaf:
+    """Gives each result the sharding that it came with. An update gets its parameter's."""
+
+    def reshard(x: Any, like: Any) -> Any:
+        if x is None or not (sharding := jax.typeof(like).sharding).mesh.explicit_axes or sharding.spec.unreduced:
+            return x
+        return x if jax.typeof(x).sharding == sharding else jax.reshard(x, sharding)
+
+    return Leaf(*map(reshard, new, old if old.param is None else old._replace(gradient=old.param)))

@@ -57,9 +57,8 @@ class Options:
 
     def rounds(self, leaf: Leaf) -> bool:
         """Whether the step itself must round the parameter, because `optax.apply_updates` would do it otherwise."""
-        return leaf.param is not None and (
-            leaf.master is not None or (self.stochastic and leaf.param.dtype == jnp.bfloat16)
-        )
+        stochastic = self.stochastic and leaf.param is not None and leaf.param.dtype == jnp.bfloat16
+        return stochastic or (leaf.param is not None and leaf.master is not None)
 
 
 def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], jax.Array], salt: Any) -> Leaf:

@@ -22,9 +22,7 @@ class _Absent(enum.Enum):  # An enum, because its members stay themselves when t
 
 
 NO_LINK: Any = _Absent.LINK  # For a learning rate or weight decay that is not part of the transformation.
-_HYPERPARAM_DTYPE = (
-    "optax.inject_hyperparams casts to the parameters' dtype unless it is given hyperparam_dtype=jnp.float32"
-)
+_HYPERPARAM_DTYPE = "optax.inject_hyperparams casts to the parameters' dtype, unless given hyperparam_dtype=jnp.float32"
 
 
 @dataclasses.dataclass(frozen=True, eq=False, kw_only=True)

@@ -1,6 +1,7 @@
 """Adam as an optax transformation: its state, and its step over a tree."""
 
 import dataclasses
+import functools
 import numbers
 import warnings
 from collections.abc import Callable, Mapping
@@ -50,9 +51,8 @@ class Adam(Settings):
             Leaf(params if needs_params else None, grads, moments.mu, moments.nu, extra.master), self._check_state
         )
         live = [i for i, leaf in enumerate(old) if trees.is_live(leaf)]
-        decays = self.weight_decay is not NO_LINK and not (
-            isinstance(self.weight_decay, int | float) and not self.weight_decay
-        )
+        decay = self.weight_decay
+        decays = decay is not NO_LINK and not (isinstance(decay, int | float) and decay == 0)
         flags = trees.mask_flags(self.mask, grads) if decays else [False] * len(old)
 
         options = Options(
@@ -130,12 +130,9 @@ class Adam(Settings):
 
     def _links(self) -> list[optax.GradientTransformation]:
         """optax's own transformation for each of `links`. Their states hold only schedules' counts."""
-        return [
-            optax.add_decayed_weights(value, self.mask)
-            if name == "weight_decay"
-            else optax.scale_by_learning_rate(value)
-            for name, value in self.links.items()
-        ]
+        decay = functools.partial(optax.add_decayed_weights, mask=self.mask)
+        makers: dict[str, Any] = {"weight_decay": decay, "learning_rate": optax.scale_by_learning_rate}
+        return [makers[name](value) for name, value in self.links.items()]
 
     def _gradient_scale(self, gradients: list[jax.Array], loss_scale: Any, clip_first: Any) -> tuple[jax.Array, Any]:
         """What to multiply the gradients by, and their norm once unscaled, if it is needed."""

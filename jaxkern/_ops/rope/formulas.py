@@ -48,9 +48,8 @@ class Rotator:
         pair = lax.rem(column, jnp.int32(pairs))
         index = rows.tile.broadcast_columns(rows.index() * rows.width) + jnp.where(column < pairs, pair + pairs, pair)
         partner = inline.gather(rows.target, source, index, rows.tile.layout).astype(jnp.float32)
-        y, _ = rotation.turn(
-            self.options, x, jnp.where(column < pairs, partner, -partner), *self._cos_sin(rows.tile, pair)
-        )
+        partner = jnp.where(column < pairs, partner, -partner)
+        y, _ = rotation.turn(self.options, x, partner, *self._cos_sin(rows.tile, pair))
         return jnp.where(column < 2 * pairs, y, x)
 
     def _cos_sin(self, tile: Tile, pair: jax.Array) -> tuple[jax.Array, jax.Array]:

@@ -146,9 +146,8 @@ def _no_rope(layer_type: str | None) -> ValueError:
 
 def _for_layer(model: dict[str, Any], model_type: Any, layer_type: str | None) -> dict[str, Any]:
     """The RoPE mapping of one type of layer."""
-    shared = (
-        model.get("rope_scaling") or model.get("rope_parameters") or model_types.DEFAULT_SCALING.get(model_type, {})
-    )
+    default = model_types.DEFAULT_SCALING.get(model_type, {})
+    shared = model.get("rope_scaling") or model.get("rope_parameters") or default
     if not isinstance(shared, Mapping):
         raise TypeError(f"config's rope_parameters or rope_scaling must be a mapping; got {shared!r}")
     if not shared and model_type in model_types.NEED_PARAMETERS:

@@ -28,7 +28,7 @@ HEADS = "*batch seq heads D"
 
 
 class Saved(NamedTuple):
-    operands: Operands  # Without x, unless the backward pass needs it.
+    operands: Operands  # Without x, unless the backward kernel needs it.
     x_for_angles: Any  # x, if the angles are differentiated.
 
 
