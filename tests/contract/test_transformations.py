@@ -42,11 +42,13 @@ def stacked(op, count):
     )
 
 
-def scalar_loss(op):
+def wavy_sum(y):
     """Bounded, and far from constant even on a softmax, whose rows sum to one."""
-    return lambda *args: sum(
-        jnp.sum(jnp.sin(y + jnp.arange(y.size).reshape(y.shape) % 3)) for y in jax.tree.leaves(op.call(*args))
-    )
+    return jnp.sum(jnp.sin(y + jnp.arange(y.size).reshape(y.shape) % 3))
+
+
+def scalar_loss(op):
+    return lambda *args: sum(map(wavy_sum, jax.tree.leaves(op.call(*args))))
 
 
 @every_op
@@ -103,7 +105,7 @@ def test_second_derivatives_under_scan(op, platform):
     x, *rest = op.inputs(shape=SMALL)
 
     def loss(x):
-        return jnp.sin(jax.lax.scan(lambda x, _: (op.as_layer(x, *rest), None), x, length=2)[0]).sum()
+        return wavy_sum(jax.lax.scan(lambda x, _: (op.as_layer(x, *rest), None), x, length=2)[0])
 
     def second(x):
         return jax.jvp(jax.grad(loss), (x,), (jnp.cos(x),))[1], jax.grad(lambda x: jnp.sum(jax.grad(loss)(x) ** 2))(x)
@@ -138,7 +140,10 @@ def test_sliced_operands_and_results(op, way):
         want = jax.jit(run)(*inputs)
         buffers = jax.tree.map(lambda y: jnp.zeros(y.size + 2, y.dtype), want)
         got = jax.jit(sliced, donate_argnums=0)(buffers, jax.tree.map(lambda x: np.pad(x.ravel(), 1), inputs))
-    assert_close(jax.tree.map(lambda out, y: out[1:-1].reshape(y.shape), got, want), want)
+    tolerance = (
+        support.TOLERANCES["bfloat16"] if "m" in op.arguments else None
+    )  # Products round to their operands' dtype.
+    assert_close(jax.tree.map(lambda out, y: out[1:-1].reshape(y.shape), got, want), want, tolerance)
 
 
 @every_op

@@ -24,13 +24,14 @@ class Pair(NamedTuple):
     second: Any = None
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
+@dataclasses.dataclass(frozen=True)
 class Einsums(Op):
     """Each result is an einsum of both operands. An axis's name is one letter."""
 
     operands: Pair
     results: Pair
-    launched: list = dataclasses.field(default_factory=list)
+    launched: list = dataclasses.field(default_factory=list, compare=False)
+    cache_key: object = dataclasses.field(default_factory=object)  # So that no launch comes from another test.
 
     def signature_for(self, operands):
         return Signature(*jax.tree.map(" ".join, (self.operands, self.results)))

@@ -65,7 +65,7 @@ def _changes(chain: Chain, links: Sequence[tuple[Callable[..., Any], Any]], para
     if not links:
         return False
     structure: Any
-    updates, structure = jax.tree.flatten(chain.updates)
+    updates, structure = jax.tree.flatten(chain.updates, is_leaf=lambda x: x is None)
     ids = set(map(id, params))
     theirs = [] if chain.params is None else structure.flatten_up_to(chain.params)
     # A wrapper such as `optax.masked` hands on the same arrays. If some other has hidden them, watch every leaf.
@@ -79,7 +79,7 @@ def _changes(chain: Chain, links: Sequence[tuple[Callable[..., Any], Any]], para
 
     try:
         jaxpr = jax.make_jaxpr(run)(*updates).jaxpr
-    except jax.errors.ConcretizationTypeError:  # A link that runs only eagerly, such as one that prints.
+    except jax.errors.JAXTypeError:  # A link that runs only eagerly, such as one that prints.
         return False
     computed: set[Any] = set()
     given = set(jaxpr.invars)

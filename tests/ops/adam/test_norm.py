@@ -59,6 +59,16 @@ def test_clipping_scaled_gradients_warns(chain):
         first_step(chain(optax.identity(), optim.adamw(1e-3, max_grad_norm=1.0)), grads, loss_scale=1024)
 
 
+def test_a_loss_scale_with_frozen_parameters_and_an_eager_link():
+    seen = []
+    link = optax.stateless(lambda updates, _: seen.append(np.asarray(updates[0]).tolist()) or updates)
+    tx, params = optim.chain(link, optim.adam(0.5)), [jnp.ones(1), jnp.ones(1)]
+    assert_close(
+        optim.step(tx, [jnp.ones(1), None], tx.init(params), params, loss_scale=8)[0], [np.full(1, 0.5), np.ones(1)]
+    )
+    assert seen == [[1]]
+
+
 def in_shard_map(tx, grads, **options):
     """One step on parameters "split", in four shards, and "whole", which is replicated."""
     mesh = jax.make_mesh((4,), ("a",), devices=jax.devices("cpu"), axis_types=(jax.sharding.AxisType.Auto,))
