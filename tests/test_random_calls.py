@@ -186,6 +186,7 @@ def test_argmax(name, seed):
 def test_dequantize_awq(name, seed):
     draw = Draw(seed, name == "mosaic")
     (groups, words), size = draw.shape(2048), draw.choice([1, 3, 8])
+    words = words if draw.on_gpu else words % 8 + 1  # The interpreter is slow on the many blocks of an odd width.
     qweight, qzeros = (draw.numpy.integers(-(2**31), 2**31, (n, words), np.int32) for n in (groups * size, groups))
     scales = draw.array((groups, 8 * words), values="row scales")
     with jax.enable_x64():

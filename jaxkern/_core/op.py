@@ -111,13 +111,11 @@ def _forward(op: OpWithBackward, backend: Backend, dtypes: Any, primals: Any) ->
 
 
 def _backward(op: OpWithBackward, backend: Backend, dtypes: Any, saved: Any, cotangents: Any) -> Any:
-    cotangents = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
-    gradients = op.backward(backend, saved, cotangents, dtypes)
-
     def cast(gradient: Any, dtype: Any) -> Any:
         return None if gradient is None or dtype is None else gradient.astype(dtype)
 
-    return (jax.tree.map(cast, gradients, dtypes, is_leaf=lambda x: x is None),)
+    cotangents = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
+    return (jax.tree.map(cast, op.backward(backend, saved, cotangents, dtypes), dtypes, is_leaf=lambda x: x is None),)
 
 
 _with_backward.defvjp(_forward, _backward, symbolic_zeros=True)

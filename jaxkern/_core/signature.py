@@ -51,14 +51,11 @@ class Signature:
                 result += [f"{token[1:]}_{i}" for i in range(ranks[token])] if token in ranks else [token]
             return tuple(result)
 
-        def is_starred(entry: list[str]) -> bool:
-            return bool(entry) and entry[0] in ranks
-
         return Axes(
             operands=tuple(map(names, operand_tokens)),
             results=tuple(map(names, result_tokens)),
-            starred_operands=tuple(map(is_starred, operand_tokens)),
-            starred_results=tuple(map(is_starred, result_tokens)),
+            starred_operands=tuple(any(token in ranks for token in entry) for entry in operand_tokens),
+            starred_results=tuple(any(token in ranks for token in entry) for entry in result_tokens),
             total_results=tuple(all(map(is_whole, entry)) for entry in result_tokens),
             separate=self.separate,
         )

@@ -84,6 +84,12 @@ def _in_own_buffers(kernel: Callable[..., Any], *operands: Any) -> Any:
     return lax.optimization_barrier(kernel(*lax.optimization_barrier(operands)))
 
 
+def add_up(partial_sums: list[jax.Array]) -> list[jax.Array]:
+    """Sums each of a launch's float32 results over its blocks, in one reduction so that XLA makes one kernel of it."""
+    zeros = [jnp.float32(0)] * len(partial_sums)
+    return lax.reduce(partial_sums, zeros, lambda a, b: list(map(lax.add, a, b)), (0,)) if partial_sums else []
+
+
 def store(ref: Ref, value: jax.Array) -> None:
     """`ref[...] = value`, for a value of any size and layout."""
     if value.size == 1:  # Mosaic stores a single element only as a scalar, which summing makes it.

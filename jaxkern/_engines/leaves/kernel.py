@@ -12,7 +12,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._engines.leaves.chunk import Chunk
 from jaxkern._gpu.card import WARP, Target
-from jaxkern._gpu.launch import Ref, launch
+from jaxkern._gpu.launch import Ref, add_up, launch
 from jaxkern._gpu.layouts import row_layout
 
 MAX_LEAVES = 100  # With five pointers a leaf, this fills the 4 KB that a launch may always pass.
@@ -26,11 +26,11 @@ def map_chunks(
     chunk_size: int,
     target: Target,
     name: str,
-    partial_sums: int = 0,
+    sums: int = 0,
 ) -> Any:
     """Runs `formula(chunk, refs of inputs)` in a block for each chunk of flat arrays with these `sizes`.
 
-    `chunk_size` is a multiple of 512. If the formula returns `partial_sums` float32 scalars, this returns
+    `chunk_size` is a multiple of 512. If the formula returns `sums` float32 scalars, this returns
     the sum of each over all chunks.
     """
     bounds = np.cumsum([0, *(pl.cdiv(size, chunk_size) for size in sizes)])
@@ -45,11 +45,10 @@ def map_chunks(
         start, stop, leaf, tail = (jnp.sum(jnp.where(mine, row, 0), dtype=jnp.int32) for row in (starts, stops, *rest))
         valid = jnp.where(block == stop - 1, tail, chunk_size)
         chunk = Chunk(target, tuple(sizes), chunk_size, leaf, number=block - start, valid=valid)
-        for i, value in enumerate(formula(chunk, refs) or ()):
-            partials[0][i, block] = value
+        for ref, value in zip(partials, formula(chunk, refs) or (), strict=True):
+            ref[block] = value
 
     blocks = int(bounds[-1])
-    out_type = jax.ShapeDtypeStruct((partial_sums, blocks), jnp.float32) if partial_sums else ()
-    kernel = launch(body, target, name=name, clusters=blocks, out_type=out_type)
-    partials = kernel(inputs, np.pad(np.array(table, np.int32), ((0, 0), (0, 4 * WARP - len(sizes)))))
-    return jnp.sum(partials, axis=1) if partial_sums else None
+    out_type = (jax.ShapeDtypeStruct((blocks,), jnp.float32),) * sums
+    padded = np.pad(np.array(table, np.int32), ((0, 0), (0, 4 * WARP - len(sizes))))
+    return add_up(list(launch(body, target, name=name, clusters=blocks, out_type=out_type)(inputs, padded) or ()))

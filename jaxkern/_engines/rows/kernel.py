@@ -20,7 +20,7 @@ from jaxkern._engines.rows.plan import Plan
 from jaxkern._engines.rows.ring import Ring
 from jaxkern._gpu import inline
 from jaxkern._gpu.card import Target
-from jaxkern._gpu.launch import launch, overwrite
+from jaxkern._gpu.launch import add_up, launch, overwrite
 
 
 @dataclasses.dataclass(frozen=True)
@@ -142,9 +142,7 @@ def map_rows(
     out_type = (stored_types, partial_types, *mailbox_results)
     stored, partial_sums, *_ = kernel(body, out_type=out_type)(matrices, vectors, tables)
     results = dict.fromkeys([*outputs.matrices, *outputs.per_row, *outputs.column_sums])
-    if summed:  # One reduction of them all, so that XLA makes one kernel of it.
-        totals = lax.reduce(partial_sums, [jnp.float32(0)] * len(summed), lambda a, b: list(map(lax.add, a, b)), (0,))
-        results |= zip(summed, totals, strict=True)
+    results |= zip(summed, add_up(partial_sums), strict=True)
     for key, x in stored.items():
         results[key] = x.reshape(plan.row_splits, *leading) if key in outputs.per_row else x.reshape(*leading, width)
     return results

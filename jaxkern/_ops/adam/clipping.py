@@ -20,18 +20,18 @@ from jaxkern._ops.adam.kernels import NormOperands, SumOfSquares, size
 def norm(backend: Backend | None, gradients: Sequence[jax.Array], scale: jax.Array) -> jax.Array:
     """The norm of `scale` times all of `gradients`, in `scale`'s dtype. Inside a `shard_map`, of all their shards."""
     _warn_if_shards_are_unknown()
-    norms = []
     keys = [(g.dtype, partition.varying_axes(g)) for g in gradients]
-    totals: dict[Any, jax.Array] = {}
+    squares: dict[Any, list[reference.Squares]] = {}
     for (dtype, varying), members in launches.batches(keys, list(map(size, gradients))):
         work = jnp.finfo(precision.working(dtype)).dtype
         operands = NormOperands(tuple(gradients[i] for i in members), scale=scale.astype(work)[None])
         sums = SumOfSquares().apply("gradient norm", operands, backend)
-        sums = lax.psum(sums, tuple(sorted(varying))) if varying else sums
-        totals[work] = totals[work] + sums if work in totals else sums
-    for work, (plain, shrunk) in totals.items():
-        overflows = (plain == jnp.inf) & (shrunk < jnp.inf)
-        root = reference.sqrt(jnp.where(overflows, shrunk, plain))
+        squares.setdefault(work, []).append(lax.psum(sums, tuple(sorted(varying))) if varying else sums)
+    norms = []
+    for work, each in squares.items():
+        total = jax.tree.map(lambda *terms: functools.reduce(jnp.add, terms), *each)
+        overflows = (total.plain == jnp.inf) & (total.shrunk < jnp.inf)
+        root = reference.sqrt(jnp.where(overflows, total.shrunk, total.plain))
         # A norm beyond the dtype's range saturates, so that finite gradients never give an infinite one.
         root = jnp.where(overflows, jnp.minimum(root * (1 / reference.shrink(work)), jnp.finfo(work).max), root)
         norms.append(root.astype(scale.dtype))

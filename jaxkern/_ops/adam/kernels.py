@@ -15,7 +15,7 @@ from jaxkern._engines.leaves.kernel import map_chunks
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import overwrite
 from jaxkern._ops.adam import reference
-from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
+from jaxkern._ops.adam.reference import Coefficients, Leaf, Options, Squares
 
 # XLA fuses the updates of a leaf into `optax.apply_updates`, which a kernel that returns them
 # prevents. Below this many elements, saving a launch is worth more than the extra traffic.
@@ -87,27 +87,29 @@ class Step(Op):
 
 
 class SumOfSquares(Op):
-    """Returns `reference.sums_of_squares`."""
-
     def signature_for(self, operands: NormOperands) -> Signature:
         gradients = tuple(f"*leaf{i}" for i in range(len(operands.gradients)))
-        return Signature(NormOperands(gradients, scale="One"), results="Two", separate=True)
+        return Signature(NormOperands(gradients, scale="One"), results="", separate=True)
 
-    def reference(self, operands: NormOperands) -> jax.Array:
+    def reference(self, operands: NormOperands) -> Squares:
         return reference.sums_of_squares(operands.gradients, operands.scale[0])
 
-    def launch(self, target: Target, operands: NormOperands) -> jax.Array:
+    def launch(self, target: Target, operands: NormOperands) -> Squares:
         def formula(chunk: Chunk, refs: tuple[NormOperands, Any]) -> list[jax.Array]:
-            operands, weights = refs
-            g = chunk.load(list(operands.gradients)).astype(jnp.float32) * operands.scale[0]
-            weight, shrink, total = weights[chunk.leaf], reference.shrink(jnp.float32), jnp.sum(g * g)
-            shrunk = lax.cond(total < jnp.inf, lambda: total * shrink * shrink, lambda: jnp.sum((g * shrink) ** 2))
+            own, weights = refs
+            scale, weight, shrink = own.scale[0], weights[chunk.leaf], reference.shrink(jnp.float32)
+
+            def sum_of_squares(shrink: float) -> jax.Array:  # A second call loads again, which spares registers.
+                return jnp.sum(jnp.square(chunk.load(list(own.gradients)).astype(jnp.float32) * scale * shrink))
+
+            total = sum_of_squares(1.0)
+            shrunk = lax.cond(total < jnp.inf, lambda: total * shrink * shrink, lambda: sum_of_squares(shrink))
             return [total * weight, shrunk * weight]
 
         # The sum over devices meets a replicated leaf several times, so each copy counts for a fraction.
         inputs = jax.tree.map(jnp.ravel, operands), 1 / np.array(target.replicas.gradients, np.float32)
         sizes, name = [g.size for g in operands.gradients], "sum_of_squares"
-        return map_chunks(formula, inputs, sizes=sizes, chunk_size=8192, target=target, name=name, partial_sums=2)
+        return Squares(*map_chunks(formula, inputs, sizes=sizes, chunk_size=8192, target=target, name=name, sums=2))
 
 
 def size(x: jax.Array) -> int:

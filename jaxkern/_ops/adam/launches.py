@@ -46,9 +46,11 @@ def step(
     for key, members in batches(keys, [size(leaf.mu) for leaf in leaves]):
         shape = given[members[0]].gradient.shape if has_arrays else ()
         work = jnp.finfo(precision.working(*jax.tree.leaves(key.dtypes))).dtype
+        # Only float16 needs these two, so otherwise XLA need not compute them.
+        used = c if jnp.float16 in jax.tree.leaves(key.dtypes) else c._replace(least_nu_ratio=0.0, steady_nu_ratio=0.0)
         operands = StepOperands(
             leaves=tuple(given[i] for i in members),
-            coefficients=jnp.stack([jnp.broadcast_to(x, shape) for x in c]).astype(work),
+            coefficients=jnp.stack([jnp.broadcast_to(x, shape) for x in used]).astype(work),
             salts=None if salts is None else salts[jnp.array(members)],
         )
         op = Step(dataclasses.replace(options, decay=key.decays))

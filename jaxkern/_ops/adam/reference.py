@@ -152,20 +152,24 @@ def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf
     return step(options, c, leaf, counter, salt)
 
 
+class Squares(NamedTuple):
+    """A squared norm; and, in case that overflows, the squared norm of `shrink` times the same numbers."""
+
+    plain: Any
+    shrunk: Any
+
+
 def shrink(dtype: Any) -> float:
     """A power of two that makes the largest numbers of `dtype` small enough to square and add up."""
     return 2.0 ** -(jnp.finfo(dtype).maxexp * 5 // 8)
 
 
-def sums_of_squares(gradients: Any, scale: jax.Array) -> jax.Array:
-    """The squared norm of `scale` times all of `gradients`; and, in case that overflows, of `shrink` times those."""
+def sums_of_squares(gradients: Any, scale: jax.Array) -> Squares:
+    """Of `scale` times all of `gradients`."""
     work = precision.working(scale.dtype, *(g.real.dtype for g in gradients))
-    totals = jnp.zeros(2, work)
-    for g in gradients:
-        for part in (g.real, g.imag) if jnp.iscomplexobj(g) else (g,):
-            scaled = part.astype(work) * scale.astype(work)
-            totals += jnp.stack([jnp.sum(jnp.square(each)) for each in (scaled, scaled * shrink(work))])
-    return totals
+    parts = [part for g in gradients for part in ((g.real, g.imag) if jnp.iscomplexobj(g) else (g,))]
+    scaled = [part.astype(work) * scale.astype(work) for part in parts]
+    return Squares(*(sum(jnp.sum(jnp.square(x * factor)) for x in scaled) for factor in (1.0, shrink(work))))
 
 
 def noise(counter: jax.Array, salt: jax.Array) -> jax.Array:

@@ -55,13 +55,9 @@ class Adam(Settings):
         decays = decay is not NO_LINK and not (isinstance(decay, int | float) and decay == 0)
         flags = trees.mask_flags(self.mask, grads) if decays else [False] * len(old)
 
-        options = Options(
-            apply=apply,
-            decay=False,
-            may_skip=self.skip_nonfinite,
-            stochastic=self.stochastic_rounding,
-            default_dtypes=self.mu_dtype is None and self.nu_dtype is None,
-        )
+        default_dtypes = self.mu_dtype is None and self.nu_dtype is None
+        stochastic, may_skip = self.stochastic_rounding, self.skip_nonfinite
+        options = Options(apply, decay=False, may_skip=may_skip, stochastic=stochastic, default_dtypes=default_dtypes)
         if not apply and any(options.rounds(old[i]) for i in live):
             given = structure.flatten_up_to(params)
             chains.refuse_later_links([given[i] for i in live if options.rounds(old[i])])
