@@ -139,10 +139,10 @@ class ClusterReduction:
         combine = "add.rn.f32" if op == "add" else "max.NaN.f32"
         warps, sums = self.cluster.mailbox_shape[-1], range(count)
 
-        def butterfly(lanes: int) -> list[str]:
+        def butterfly(threads: int) -> list[str]:
             return [
                 f"shfl.sync.bfly.b32 other, v{i}, {1 << bit}, 31, -1; {combine} v{i}, v{i}, other;"
-                for bit in range(lanes.bit_length() - 1)
+                for bit in range(threads.bit_length() - 1)
                 for i in sums
             ]
 

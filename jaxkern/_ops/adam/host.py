@@ -74,7 +74,7 @@ class HostAdam(Adam):
             rows = cuts[i][k]
             # Tied to the state's arrival, or XLA would copy out every piece's rows at the start.
             state[i, k], param, gradient = lax.optimization_barrier((state[i, k], params[i], leaves[i].gradient))
-            piece = Leaf(_rows(param, rows), _rows(gradient, rows), **{"master": None} | state[i, k])
+            piece = Leaf(param=_rows(param, rows), gradient=_rows(gradient, rows), **state[i, k])
             salt = None if salts is None else salts[i : i + 1] + 3 * k  # A piece uses three consecutive salts.
             own = Coefficients(*(_rows(x, rows) if x.ndim else x for x in c.broadcast_to(gradient.shape)))
 
@@ -111,10 +111,8 @@ class HostAdam(Adam):
             parts: Any = tuple(state[i, k].get(name) for k in range(len(cuts[i])))
             return Pieces(parts) if isinstance(getattr(leaves[i], name), Pieces) else parts[0]
 
-        return [
-            Leaf(params[i] if options.apply else None, updates[i], *(joined(i, name) for name in _STATE))
-            for i in range(len(leaves))
-        ]
+        results = [Leaf(param=p) if options.apply else Leaf(gradient=u) for p, u in zip(params, updates, strict=True)]
+        return [leaf._replace(**{name: joined(i, name) for name in _STATE}) for i, leaf in enumerate(results)]
 
 
 def _cuts(shape: tuple[int, ...]) -> list[slice | None]:

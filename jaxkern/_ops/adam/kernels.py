@@ -69,7 +69,7 @@ class Step(Op):
         old = Leaf(*(None if each[0] is None else [x.ravel() for x in each] for each in zip(*leaves, strict=True)))
         updates = None if update is None else [lax.empty((size,), update.dtype) for size in sizes]
         written = old._replace(gradient=updates, param=old.param if options.apply else None)
-        read_only = old._replace(param=None if options.apply else old.param, mu=None, nu=None, master=None)
+        read_only = Leaf(param=None if options.apply else old.param, gradient=old.gradient)
 
         def write(written: Leaf) -> None:
             def formula(chunk: Chunk, refs: StepOperands) -> None:

@@ -38,11 +38,11 @@ class Coefficients(NamedTuple):
 class Leaf(NamedTuple):
     """What goes with one parameter: arrays of its shape, or None. In results, `gradient` holds the update."""
 
-    param: Any
-    gradient: Any
-    mu: Any
-    nu: Any
-    master: Any
+    param: Any = None
+    gradient: Any = None
+    mu: Any = None
+    nu: Any = None
+    master: Any = None
 
 
 @dataclasses.dataclass(frozen=True)
@@ -50,10 +50,10 @@ class Options:
     """A step's static settings."""
 
     apply: bool  # Return new parameters. Otherwise return updates, as optax does.
-    decay: bool  # Apply weight decay.
     may_skip: bool  # Heed `Coefficients.skip_step`.
     stochastic: bool  # Round bfloat16 results stochastically.
     default_dtypes: bool  # The user chose neither moment's dtype.
+    decay: bool = False  # Apply weight decay.
 
     def rounds(self, leaf: Leaf) -> bool:
         """Whether the step itself must round the parameter, because `optax.apply_updates` would do it otherwise."""
@@ -78,7 +78,7 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
         return jnp.where(c.skip_step > 0, old, new) if options.may_skip and new is not None else new
 
     k = Coefficients(*map(widen, c))
-    param, gradient, mu, nu, master = map(widen, leaf)
+    param, gradient, mu, nu, master = map(widen, (leaf.param, leaf.gradient, leaf.mu, leaf.nu, leaf.master))
     gradient *= k.gradient_scale
     if master is not None:  # A parameter that is not its master's rounding has been replaced since the last step.
         master = jnp.where(_bits(leaf.master.astype(leaf.param.dtype)) == _bits(leaf.param), master, param)
@@ -96,7 +96,7 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
         update += k.weight_decay * weight
     update *= k.step_size
 
-    new = Leaf(None, None, mu=narrow(mu, leaf.mu, stream=1), nu=narrow(nu, leaf.nu, stream=2), master=None)
+    new = Leaf(mu=narrow(mu, leaf.mu, stream=1), nu=narrow(nu, leaf.nu, stream=2))
     if master is not None:
         master += update
         new = new._replace(param=master.astype(leaf.param.dtype), master=narrow(master, leaf.master, stream=0))

@@ -47,20 +47,22 @@ class Adam(Settings):
                 "got params=None. Call tx.update(grads, opt_state, params)."
             )
         moments, link_states, extra = unpack(self, state)
-        old, structure, paths = trees.flatten(
-            Leaf(params if needs_params else None, grads, moments.mu, moments.nu, extra.master), self._check_state
-        )
+        given = Leaf(param=params, gradient=grads, mu=moments.mu, nu=moments.nu, master=extra.master)
+        old, structure, paths = trees.flatten(given if needs_params else given._replace(param=None), self._check_state)
         live = [i for i, leaf in enumerate(old) if trees.is_live(leaf)]
         decay = self.weight_decay
         decays = decay is not NO_LINK and not (isinstance(decay, int | float) and decay == 0)
         flags = trees.mask_flags(self.mask, grads) if decays else [False] * len(old)
 
-        default_dtypes = self.mu_dtype is None and self.nu_dtype is None
-        stochastic, may_skip = self.stochastic_rounding, self.skip_nonfinite
-        options = Options(apply, decay=False, may_skip=may_skip, stochastic=stochastic, default_dtypes=default_dtypes)
+        options = Options(
+            apply=apply,
+            may_skip=self.skip_nonfinite,
+            stochastic=self.stochastic_rounding,
+            default_dtypes=self.mu_dtype is None and self.nu_dtype is None,
+        )
         if not apply and any(options.rounds(old[i]) for i in live):
-            given = structure.flatten_up_to(params)
-            chains.refuse_later_links([given[i] for i in live if options.rounds(old[i])])
+            originals = structure.flatten_up_to(params)
+            chains.refuse_later_links([originals[i] for i in live if options.rounds(old[i])])
         if is_scaled(loss_scale):
             chains.warn_of_earlier_links(list(chains.enclosing()), jax.tree.leaves(params))
             if any(old[i].mu.dtype == jnp.float16 for i in live):

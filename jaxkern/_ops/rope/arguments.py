@@ -36,7 +36,7 @@ def with_config(x: Any, positions: Any, config: Any, *, reuse_input: Any) -> tup
     else:
         units, radians = angle_parts.split_frequencies(frequencies(config, rotary_dim, float(length or 0)), dtype)
     gain = 1.0 if config.scaling is None else config.scaling.gain
-    options = Options(config.interleaved, gain=gain, reuse_input=checks.flag("reuse_input", reuse_input))
+    options = Options(interleaved=config.interleaved, gain=gain, reuse_input=checks.flag("reuse_input", reuse_input))
     angles = Angles(position, remainder=remainder, units=jnp.asarray(units), radians=jnp.asarray(radians))
     return options, Operands(x, scale=None, angles=angles)
 
@@ -63,7 +63,8 @@ def with_tables(
     if not jnp.issubdtype(positions.dtype, jnp.integer):
         raise TypeError(f"positions must be integers, to index the tables; got {positions.dtype}")
     position, _ = angle_parts.split_positions(positions)
-    options = Options(checks.flag("interleaved", interleaved), reuse_input=checks.flag("reuse_input", reuse_input))
+    interleaved, reuse_input = checks.flag("interleaved", interleaved), checks.flag("reuse_input", reuse_input)
+    options = Options(interleaved=interleaved, reuse_input=reuse_input)
     return options, Operands(x, scale=None, angles=Angles(position, cos=cos, sin=sin))
 
 
