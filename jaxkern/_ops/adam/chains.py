@@ -75,7 +75,8 @@ def _changes(chain: Chain, links: Sequence[tuple[Callable[..., Any], Any]], para
         tree = structure.unflatten(updates)
         for update, state in links:
             tree, _ = update(tree, state, chain.params, **chain.extra_args)
-        return [structure.flatten_up_to(tree)[i] for i in watched]
+        leaves = structure.flatten_up_to(tree)
+        return [leaves[i] for i in watched]
 
     try:
         jaxpr = jax.make_jaxpr(run)(*updates).jaxpr
