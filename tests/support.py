@@ -147,7 +147,8 @@ def log_softmax_oracle(x):
     return x - jnp.log(jnp.exp(x).sum(-1, keepdims=True))
 
 
-def loss_oracle(x, labels, label_smoothing=0.0, z_loss=0.0):
+def loss_oracle(x, labels, label_smoothing=0.0, z_loss=0.0, softcap=None):
+    x = x if softcap is None else softcap * jnp.tanh(x / softcap)
     target = (1 - label_smoothing) * (labels[..., None] == np.arange(x.shape[-1])) + label_smoothing / x.shape[-1]
     log_p = log_softmax_oracle(x)
     return -(target * log_p).sum(-1) + z_loss * (x - log_p)[..., 0] ** 2

@@ -142,6 +142,7 @@ OPS = [
     Op("softmax", jk.softmax, "x", lambda _, x: jnp.exp(support.log_softmax_oracle(x)), passes("softmax"), 1e-5),
     Op("log_softmax", jk.log_softmax, "x", untyped(support.log_softmax_oracle), passes("log_softmax"), 1e-5),
     Op("cross_entropy", functools.partial(jk.cross_entropy, **LOSS), "xl", untyped(support.loss_oracle, **LOSS), passes("cross_entropy"), 1e-5),
+    Op("softcap", functools.partial(jk.cross_entropy, softcap=2.0, **LOSS), "xl", untyped(support.loss_oracle, softcap=2.0, **LOSS), passes("cross_entropy"), 1e-5),
     Op("reuse_logits", functools.partial(jk.cross_entropy, reuse_logits=True), "xl", untyped(support.loss_oracle), passes("cross_entropy"), 1e-5),
     Op("argmax", lambda x: x * jk.argmax(x)[..., None].astype(x.dtype), "x", lambda _, x: x * x.argmax(-1)[..., None], ("argmax",)),
     Op("row_sum", jk.row_sum, "x", lambda _, x: x.sum(-1), ("row_sum",)),

@@ -37,6 +37,7 @@ def cross_entropy(
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    softcap: float | None = None,
     reuse_logits: bool = False,
     backend: Backend | None = None,
 ) -> jax.Array:
@@ -48,6 +49,7 @@ def cross_entropy(
         ignore_index: Rows with this label have zero loss and zero gradient.
         label_smoothing: The share of the target that is spread evenly over all classes.
         z_loss: Adds `z_loss * logsumexp(logits) ** 2`.
+        softcap: The logits first become `softcap * tanh(logits / softcap)`, in float32.
         reuse_logits: The kernel writes the gradient where the logits were, which saves their size in
             memory. Results are the same. If anything else reads the logits, XLA first copies them.
         backend: Overrides `use_backend` and `JAXKERN_BACKEND`.
@@ -57,6 +59,6 @@ def cross_entropy(
     >>> [round(loss, 4) for loss in losses.tolist()]
     [0.6931, 0.0, nan]
     """
-    loss = reference.Loss(label_smoothing=label_smoothing, z_loss=z_loss, reuse_logits=reuse_logits)
+    loss = reference.Loss(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap, reuse_logits=reuse_logits)
     operands = reference.checked(logits, labels, ignore_index=ignore_index)
     return loss.from_statistics(operands, CrossEntropy(loss).apply("cross_entropy", operands, backend))

@@ -51,16 +51,20 @@ class CrossEntropy(OpWithBackward):
         return self.loss.statistics(operands)
 
     def launch(self, target: Target, operands: Operands) -> Statistics:
-        logits, smooths = operands.logits, bool(self.loss.label_smoothing)
+        loss, logits, smooths = self.loss, operands.logits, bool(self.loss.label_smoothing)
 
-        def formula(rows: Rows, x: jax.Array) -> dict[str, Any]:
+        def formula(rows: Rows, x: jax.Array, first_class: Ref) -> dict[str, Any]:
+            x, _ = _capped(loss, x)
+            classes = None if first_class is None else first_class[0] + rows.tile.column_index()
+            real = loss.without_padding(x, classes, -jnp.inf)
             # Finite, or a part of a row that is all -inf would give NaN.
-            largest = jnp.maximum(rows.max(x), jnp.finfo(jnp.float32).min)
-            total, logit_sum = rows.sum((jnp.exp(x - rows.tile.broadcast_columns(largest)), x if smooths else None))
+            largest = jnp.maximum(rows.max(real), jnp.finfo(jnp.float32).min)
+            total, logit_sum = rows.sum((jnp.exp(real - rows.tile.broadcast_columns(largest)), x if smooths else None))
             return {"largest": largest, "total": total, "logit_sum": logit_sum}
 
+        tables = {"first_class": None if loss.padding_from is None else operands.classes[:1]}
         dtypes = {"largest": jnp.float32, "total": jnp.float32, "logit_sum": jnp.float32 if smooths else None}
-        inputs, outputs, name = Inputs({"x": logits}), Outputs(per_row=dtypes), "cross_entropy_forward"
+        inputs, outputs, name = Inputs({"x": logits}, tables=tables), Outputs(per_row=dtypes), "cross_entropy_forward"
         plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=False)
         parts = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
         largest = jnp.max(parts["largest"], axis=0)
@@ -70,7 +74,7 @@ class CrossEntropy(OpWithBackward):
         results = Statistics(
             largest=largest,
             total=ordered_sum(without_fma(totals) if len(totals) > 1 else totals),
-            picked=picked[..., 0].astype(jnp.float32),
+            picked=_capped(loss, picked[..., 0].astype(jnp.float32))[0],
             logit_sum=jax.tree.map(ordered_sum, parts["logit_sum"]),
         )
         # XLA copies logits that are to be overwritten, unless it sees that every read of them comes first.
@@ -90,7 +94,7 @@ class CrossEntropy(OpWithBackward):
         # The largest logit is only a shift. A label_smoothing of 1 leaves the picked one unused.
         dpicked = jnp.zeros_like(cotangents.total) if cotangents.picked is None else cotangents.picked
         per_row = saved.per_row._replace(dtotal=cotangents.total, dpicked=dpicked, dlogit_sum=cotangents.logit_sum)
-        dlogits = CrossEntropyBackward(in_place=self.loss.reuse_logits)(backend, saved._replace(per_row=per_row))
+        dlogits = CrossEntropyBackward(self.loss)(backend, saved._replace(per_row=per_row))
         return Operands(logits=dlogits, labels=None, classes=None)
 
 
@@ -98,17 +102,22 @@ class CrossEntropy(OpWithBackward):
 class CrossEntropyBackward(Kernel):
     """Returns the logits' cotangent."""
 
-    in_place: bool = False
+    loss: Loss
     signature = Signature(BackwardOperands(logits=LOGITS, classes="classes", per_row="*rows"), results=LOGITS)
+
+    @property
+    def in_place(self) -> bool:  # type: ignore[override]
+        return self.loss.reuse_logits
 
     def reference(self, operands: BackwardOperands) -> jax.Array:
         x, per_row = operands.logits.astype(jnp.float32), jax.tree.map(lambda each: each[..., None], operands.per_row)
-        return _cotangent(x, lax.broadcast_to_rank(operands.classes, x.ndim), per_row).astype(operands.logits.dtype)
+        classes = lax.broadcast_to_rank(operands.classes, x.ndim)
+        return _cotangent(self.loss, x, classes, per_row).astype(operands.logits.dtype)
 
     def launch(self, target: Target, operands: BackwardOperands) -> jax.Array:
         def formula(rows: Rows, x: jax.Array, first_class: Ref, per_row: PerRow) -> dict[str, Any]:
             per_row = jax.tree.map(lambda ref: rows.tile.broadcast_columns(rows.lookup(ref)), per_row)
-            return {"dx": _cotangent(x, first_class[0] + rows.tile.column_index(), per_row)}
+            return {"dx": _cotangent(self.loss, x, first_class[0] + rows.tile.column_index(), per_row)}
 
         logits = operands.logits
         tables = {"first_class": operands.classes[:1], "per_row": jax.tree.map(jnp.ravel, operands.per_row)}
@@ -118,7 +127,26 @@ class CrossEntropyBackward(Kernel):
         return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]
 
 
-def _cotangent(x: jax.Array, classes: jax.Array, row: PerRow) -> jax.Array:
+def _cotangent(loss: Loss, x: jax.Array, classes: jax.Array, row: PerRow) -> jax.Array:
+    x, slope = _capped(loss, x)
     result = jnp.exp(x - row.largest) * row.dtotal + jnp.where(classes == row.label, row.dpicked, 0.0)
-    # An ignored row gets zeros even if its logits are not finite.
-    return jnp.where(row.label == IGNORED, 0.0, result if row.dlogit_sum is None else result + row.dlogit_sum)
+    result = result if row.dlogit_sum is None else result + row.dlogit_sum
+    result = loss.without_padding(result if slope is None else result * slope, classes, 0.0)
+    return jnp.where(row.label == IGNORED, 0.0, result)  # An ignored row gets zeros even if its logits are not finite.
+
+
+def _capped(loss: Loss, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+    """`softcap * tanh(x / softcap)` and its derivative, or x and None without a cap.
+
+    The GPU's own tanh has only 11 good bits, and its division is slow. Its exp and rsqrt have 22.
+    """
+    if loss.softcap is None:
+        return x, None
+    e = jnp.exp(jnp.abs(x) * (-2 / loss.softcap))
+    reciprocal = lax.rsqrt((1 + e) * (1 + e))
+    magnitude = loss.softcap - (2 * loss.softcap) * (e * reciprocal)
+    # That difference cancels near zero, where four terms of the Taylor series are enough.
+    square = (x * (1 / loss.softcap)) * (x * (1 / loss.softcap))
+    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+    capped = jnp.where(square < 1 / 25, series, jnp.where(x < 0, -magnitude, magnitude))
+    return capped, 4 * (e * reciprocal) * reciprocal

@@ -54,24 +54,33 @@ class Loss:
     label_smoothing: float
     z_loss: float
     reuse_logits: bool = False
+    softcap: float | None = None
+    padding_from: int | None = None  # Columns from this one on hold zeros, and are no classes.
 
     def __post_init__(self) -> None:
         for name in ("label_smoothing", "z_loss"):
             object.__setattr__(self, name, checks.number(name, getattr(self, name), at_least=0))
         object.__setattr__(self, "reuse_logits", checks.flag("reuse_logits", self.reuse_logits))
+        if self.softcap is not None:
+            object.__setattr__(self, "softcap", checks.number("softcap", self.softcap, above=0))
         if self.label_smoothing > 1:
             raise ValueError(f"label_smoothing must be at most 1; got {self.label_smoothing:g}")
 
     def statistics(self, operands: Operands) -> Statistics:
-        labels = operands.labels[..., None]
+        labels, classes = operands.labels[..., None], lax.broadcast_to_rank(operands.classes, operands.logits.ndim)
         x = jnp.where(labels == IGNORED, 0, operands.logits.astype(precision.working(operands.logits.dtype)))
-        largest = lax.stop_gradient(jnp.max(x, axis=-1, initial=jnp.finfo(x.dtype).min))
+        x = x if self.softcap is None else self.softcap * jnp.tanh(x / self.softcap)
+        real = self.without_padding(x, classes, -jnp.inf)
+        largest = lax.stop_gradient(jnp.max(real, axis=-1, initial=jnp.finfo(x.dtype).min))
         return Statistics(
             largest=largest,
-            total=jnp.sum(jnp.exp(x - largest[..., None]), axis=-1),
-            picked=jnp.sum(jnp.where(labels == lax.broadcast_to_rank(operands.classes, x.ndim), x, 0), axis=-1),
-            logit_sum=jnp.sum(x, axis=-1) if self.label_smoothing else None,
+            total=jnp.sum(jnp.exp(real - largest[..., None]), axis=-1),
+            picked=jnp.sum(jnp.where(labels == classes, x, 0), axis=-1),
+            logit_sum=jnp.sum(self.without_padding(x, classes, 0.0), axis=-1) if self.label_smoothing else None,
         )
+
+    def without_padding(self, x: jax.Array, classes: Any, fill: float) -> jax.Array:
+        return x if self.padding_from is None else jnp.where(classes < self.padding_from, x, fill)
 
     def from_statistics(self, operands: Operands, statistics: Statistics) -> jax.Array:
         labels, largest, log_total = operands.labels, lax.stop_gradient(statistics.largest), jnp.log(statistics.total)
@@ -79,7 +88,7 @@ class Loss:
         if self.label_smoothing < 1:
             loss += (1 - self.label_smoothing) * (largest - statistics.picked)
         if self.label_smoothing:
-            loss += self.label_smoothing * (largest - statistics.logit_sum / operands.classes.size)
+            loss += self.label_smoothing * (largest - statistics.logit_sum / (self.padding_from or operands.classes.size))
         if self.z_loss:
             loss += self.z_loss * jnp.square(largest + log_total)
         # A product, so that the gradient of a row with a bad label is NaN too.
@@ -118,9 +127,10 @@ def cross_entropy(
     ignore_index: int | None = -100,
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
+    softcap: float | None = None,
     reuse_logits: bool = False,
 ) -> jax.Array:
     """`jaxkern.cross_entropy` in plain jnp. Here XLA places the gradient, so `reuse_logits` changes nothing."""
-    loss = Loss(label_smoothing=label_smoothing, z_loss=z_loss, reuse_logits=reuse_logits)
+    loss = Loss(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap, reuse_logits=reuse_logits)
     operands = checked(logits, labels, ignore_index=ignore_index)
     return loss.from_statistics(operands, loss.statistics(operands))

@@ -153,3 +153,24 @@ X, LABELS = jnp.ones((2, 8)), jnp.zeros(2, int)
 def test_bad_arguments(call, error, message):
     with pytest.raises(error, match=message):
         call()
+
+
+def test_the_caps_derivative(backend):
+    logits = np.float32([[60, 0]])
+    losses, gradient = loss_and_gradient(logits, np.array([1]), softcap=30)
+    np.testing.assert_allclose(losses, [28.92083], rtol=1e-6)
+    np.testing.assert_allclose(gradient, [[0.070651, -1]], rtol=1e-5)
+
+
+@pytest.mark.parametrize(("softcap", "spread"), [(1.0, 30), (30.0, 1), (30.0, 10), (1e6, 3)])
+def test_a_cap_is_accurate_near_zero_and_when_it_saturates(kernel, softcap, spread):
+    x, labels = normal(0, (5, 8197)) * spread, np.arange(5) * 999
+    x[0, 1:3] = -np.inf, np.inf if softcap < 100 else 0
+    ours, oracle = (functools.partial(f, softcap=softcap) for f in (jk.cross_entropy, support.loss_oracle))
+    support.assert_matches_oracle(ours, oracle, x, labels, tolerance=1e-5)
+
+
+@pytest.mark.parametrize("softcap", [0, -1.0, np.inf, "30"])
+def test_a_bad_cap_is_named(softcap):
+    with pytest.raises((ValueError, TypeError), match="softcap must be"):
+        jk.cross_entropy(np.zeros((1, 2), F32), np.array([0]), softcap=softcap)
