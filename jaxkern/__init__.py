@@ -7,9 +7,12 @@ from jaxkern._ops.reduce.api import argmax, col_sum, row_sum
 from jaxkern._ops.rope.api import apply_rope, rms_norm_rope, rope
 from jaxkern._ops.rope.config import RopeConfig
 from jaxkern._ops.softmax.api import cross_entropy, log_softmax, softmax
+from jaxkern._rewrite.accelerate import accelerate
+from jaxkern._rewrite.explain import explain
 
 __all__ = [
     "RopeConfig",
+    "accelerate",
     "add_layer_norm",
     "add_rms_norm",
     "apply_rope",
@@ -17,6 +20,7 @@ __all__ = [
     "col_sum",
     "cross_entropy",
     "dequantize_awq",
+    "explain",
     "layer_norm",
     "log_softmax",
     "rms_norm",

@@ -75,8 +75,8 @@ class TrainState(train_state.TrainState):
 
 def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual: Any, centre: bool) -> Any:
     x = jnp.asarray(x)
-    if not layers.takes(layer, x, mask=mask, centre=centre):
-        return layers.with_flax(stock, x, residual=residual, mask=mask)
+    if obstacle := layers.obstacle(layer, x, mask=mask, centre=centre):
+        return layers.with_flax(stock, x, residual=residual, mask=mask, centre=centre, obstacle=obstacle)
 
     def param(name: str, wanted: bool) -> Any:
         if not wanted:

@@ -103,8 +103,8 @@ class Optimizer(nnx.Optimizer):
 
 def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual: Any, centre: bool) -> Any:
     x = jnp.asarray(x)
-    if not layers.takes(layer, x, mask=mask, centre=centre):
-        return layers.with_flax(stock, x, residual=residual, mask=mask)
+    if obstacle := layers.obstacle(layer, x, mask=mask, centre=centre):
+        return layers.with_flax(stock, x, residual=residual, mask=mask, centre=centre, obstacle=obstacle)
     variables = {"scale": layer.scale} | ({"bias": layer.bias} if centre else {})
     params = {name: None if variable is None else variable[...] for name, variable in variables.items()}
     if layer.promote_dtype is not dtypes.promote_dtype:  # The default only casts, which the kernel does on the fly.

@@ -40,7 +40,12 @@ def test_docstrings():
 
 
 def test_each_reference_has_its_ops_arguments():
-    assert set(jaxkern.reference.__all__) == set(jaxkern.__all__) - {"RopeConfig", "use_backend"}
+    assert set(jaxkern.reference.__all__) == set(jaxkern.__all__) - {
+        "RopeConfig",
+        "accelerate",
+        "explain",
+        "use_backend",
+    }
     for name in jaxkern.reference.__all__:
         ours, reference = (
             inspect.signature(getattr(module, name)).parameters for module in (jaxkern, jaxkern.reference)

@@ -7,7 +7,13 @@ import pathlib
 import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
-LAYERS = ["_gpu", "_core", "_engines", "_ops"]  # Each may import those before it. The public modules come last.
+LAYERS = [
+    "_gpu",
+    "_core",
+    "_engines",
+    "_ops",
+    "_rewrite",
+]  # Each may import those before it. The public modules come last.
 FILES = {
     ".".join(path.relative_to(ROOT).with_suffix("").parts).removesuffix(".__init__"): path
     for package in ("jaxkern", "benchmarks", "examples")
@@ -42,7 +48,7 @@ def layer(module):
 
 
 def test_no_module_imports_a_later_layer_and_none_are_in_a_cycle():
-    assert {layer(name) for name in FILES} == set(range(6))
+    assert {layer(name) for name in FILES} == set(range(7))
     assert not [(a, b) for a in FILES for b in IMPORTS[a] & FILES.keys() if layer(b) > layer(a)]
     graphlib.TopologicalSorter(IMPORTS).prepare()
 

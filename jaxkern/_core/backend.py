@@ -58,11 +58,9 @@ def choose(op: str, backend: Backend | None, *, obstacle: str | None, drawback: 
         "xla" for the reference; otherwise the backend to call a `Kernel` with. "auto" stands for the
         kernel if the program is compiled for CUDA and the reference if not.
     """
-    asked = requested(backend)
-    if asked in ("auto", "mosaic"):
-        obstacle = obstacle or _gpu_obstacle()
+    asked, reason = requested(backend), why_not(backend, obstacle=obstacle, drawback=drawback)
     if asked == "auto":
-        if reason := obstacle or drawback:
+        if reason:
             _log.debug("%s: xla, because %s", op, reason)
             return "xla"
         if card.attached_cards():
@@ -70,10 +68,20 @@ def choose(op: str, backend: Backend | None, *, obstacle: str | None, drawback: 
         else:
             _log.debug("%s: xla, because there is no NVIDIA GPU (mosaic if compiled for CUDA)", op)
         return asked
-    if obstacle and asked != "xla":
-        raise ValueError(f'{op} cannot run on backend "{asked}": {obstacle}. Use backend "auto" or "xla".')
+    if reason and asked != "xla":
+        raise ValueError(f'{op} cannot run on backend "{asked}": {reason}. Use backend "auto" or "xla".')
     _log.debug("%s: %s, as requested", op, asked)
     return asked
+
+
+def why_not(backend: Backend | None, *, obstacle: str | None = None, drawback: str | None = None) -> str | None:
+    """Why `choose` will not take the kernel, if it will not."""
+    asked = requested(backend)
+    if asked == "xla":
+        return f'backend "xla" was asked for, by the argument, use_backend or {_VARIABLE}'
+    if asked == "interpret":
+        return obstacle
+    return obstacle or _gpu_obstacle() or (drawback if asked == "auto" else None)
 
 
 def _gpu_obstacle() -> str | None:

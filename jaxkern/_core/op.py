@@ -10,8 +10,8 @@ import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
 
-from jaxkern._core import partition, primitive
-from jaxkern._core.backend import Backend, choose
+from jaxkern._core import notes, partition, primitive
+from jaxkern._core.backend import Backend, choose, why_not
 from jaxkern._core.signature import Signature
 from jaxkern._gpu.card import Target
 
@@ -62,19 +62,28 @@ class Op(Kernel):
         """Why the reference would be faster, if it would."""
         return None
 
+    def objections(self, operands: Any) -> dict[str, str | None]:
+        """The obstacle and the drawback for `backend.choose`: the op's own, and those that all ops share."""
+        arrays = jax.tree.leaves(operands)
+        floats = [x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
+        return {
+            "obstacle": primitive.symbolic_obstacle(arrays) or dtype_obstacle(*floats) or self.obstacle(operands),
+            "drawback": self.drawback(operands) or partition.drawback(self.signature_for(operands), operands),
+        }
+
     def apply(self, name: str, operands: Any, backend: Backend | None) -> Any:
         """Runs on the backend that the caller asks for, or on the better one. `name` is for logs and errors."""
-        arrays, signature = jax.tree.leaves(operands), self.signature_for(operands)
-        floats = [x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
-        obstacle = primitive.symbolic_obstacle(arrays) or dtype_obstacle(*floats) or self.obstacle(operands)
-        drawback = self.drawback(operands) or partition.drawback(signature, operands)
-        backend = choose(name, backend, obstacle=obstacle, drawback=drawback)
-        operands = partition.shard_alike(signature, operands)
-        if backend == "xla" or not isinstance(self, OpWithBackward):
-            return self(backend, operands)
-        # Operands of one sharding type get cotangents of the type that the backward kernel gives them.
-        # JAX transposes these casts into whatever sums over devices remain.
-        return _with_backward(self, backend, jax.tree.map(jnp.result_type, operands), partition.vary_alike(operands))
+        objections = self.objections(operands)
+        chosen = choose(name, backend, **objections)
+        operands = partition.shard_alike(self.signature_for(operands), operands)
+        with notes.scope(name):
+            if reason := why_not(backend, **objections):
+                return notes.mark(self(chosen, operands), notes.Note(name, reason))
+            if not isinstance(self, OpWithBackward):
+                return self(chosen, operands)
+            # Operands of one sharding type get cotangents of the type that the backward kernel gives them.
+            # JAX transposes these casts into whatever sums over devices remain.
+            return _with_backward(self, chosen, jax.tree.map(jnp.result_type, operands), partition.vary_alike(operands))
 
 
 class OpWithBackward(Op):

@@ -1,4 +1,4 @@
-"""Checks on the links around our Adam in a chain, which would otherwise spoil its steps in silence.
+"""Checks on the links and wrappers around our Adam, which would otherwise spoil or slow its steps in silence.
 
 optax tells a link nothing of its neighbours, so they are read from the frames of the chains that are calling.
 """
@@ -88,3 +88,24 @@ def _changes(chain: Chain, links: Sequence[tuple[Callable[..., Any], Any]], para
         if any(isinstance(var, Var) and (var in given or var in computed) for var in equation.invars):
             computed.update(equation.outvars)
     return any(isinstance(var, Var) and var in computed for var in jaxpr.outvars)
+
+
+def why_not_one_pass() -> str:
+    """Names what is calling Adam's `update`, where `optim.step` would have updated the parameters in the same pass."""
+    callers: dict[str, str] = {}  # The outermost in each library.
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        library, name = (
+            frame.f_globals.get("__name__", "").partition(".")[0],
+            frame.f_code.co_qualname.partition(".")[0],
+        )
+        if (library == "optax" and name != "with_extra_args_support") or name in ("TrainState", "Optimizer"):
+            callers[library] = name
+    lost = "it is off the one-pass path, because "
+    if callers.get("optax") == "chain":
+        return f"{lost}of optax.chain; use jaxkern.optim.chain, with Adam as the last link"
+    if "optax" in callers:
+        return f"{lost}of optax.{callers['optax']}; Adam's own mask, max_grad_norm and skip_nonfinite keep that path"
+    if "flax" in callers:
+        return f"{lost}of flax's {callers['flax']}; use that of jaxkern.linen or jaxkern.nnx"
+    return f"{lost}tx.update is called; use jaxkern.optim.step"

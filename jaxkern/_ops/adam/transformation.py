@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 import optax
 
-from jaxkern._core import checks
+from jaxkern._core import checks, notes
 from jaxkern._ops.adam import chains, clipping, coefficients, launches, trees
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
@@ -49,6 +49,8 @@ class Adam(Settings):
         moments, link_states, extra = unpack(self, state)
         given = Leaf(param=params, gradient=grads, mu=moments.mu, nu=moments.nu, master=extra.master)
         old, structure, paths = trees.flatten(given if needs_params else given._replace(param=None), self._check_state)
+        if apply:  # Otherwise the updates take the gradients' dtype.
+            old = [leaf._replace(gradient=trees.before_widening(leaf.gradient)) for leaf in old]
         live = [i for i, leaf in enumerate(old) if trees.is_live(leaf)]
         decay = self.weight_decay
         decays = decay is not NO_LINK and not (isinstance(decay, int | float) and decay == 0)
@@ -79,6 +81,8 @@ class Adam(Settings):
             coefficients.check_broadcasts(c, paths[i], old[i].gradient.shape)
         salts = coefficients.salts(self.seed, moments.count, live) if self.stochastic_rounding else None
         stepped = self._step_leaves(options, c, [old[i] for i in live], [flags[i] for i in live], salts)
+        if not apply and notes.explaining.value:
+            stepped = notes.mark(stepped, notes.Note("adam", chains.why_not_one_pass()))
 
         changed = dict(zip(live, stepped, strict=True))
         new = [changed.get(i, leaf._replace(gradient=None)) for i, leaf in enumerate(old)]

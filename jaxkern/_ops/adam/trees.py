@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.extend.core import primitives
 
 from jaxkern._ops.adam.reference import Leaf
 from jaxkern._ops.adam.state import Pieces
@@ -86,3 +87,15 @@ def _check(path: str, leaf: Leaf, has_params: bool) -> None:
             raise ValueError(f"{path} has shape {leaf.gradient.shape} in the gradients but {x.shape} in {name}")
         elif name != _NAMES.gradient and not jnp.issubdtype(x.dtype, jnp.inexact):
             raise TypeError(f"{path} must be floating-point in {name}; got {x.dtype}")
+
+
+def before_widening(gradient: Any) -> Any:
+    """The bfloat16 array that a float32 gradient is a cast of, if the trace shows one. Otherwise the gradient.
+
+    A float32 matrix that is used in bfloat16 has such a gradient. XLA fuses the cast into optax's Adam, but for a
+    kernel it would write it out. JAX promises no way to ask how a tracer was made. If that changes, this finds nothing.
+    """
+    equation = getattr(gradient, "parent", None) if isinstance(gradient, jax.core.Tracer) else None
+    if getattr(equation, "primitive", None) is not primitives.convert_element_type_p or gradient.dtype != jnp.float32:
+        return gradient
+    return next((x for x in getattr(equation, "in_tracers", ()) if x.dtype == jnp.bfloat16), gradient)

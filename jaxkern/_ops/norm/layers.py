@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._core import backend as backends
-from jaxkern._core import checks, precision
+from jaxkern._core import checks, notes, precision
 from jaxkern._ops.norm.kernels import Norm
 from jaxkern._ops.norm.reference import checked
 
 
-def takes(layer: Any, x: jax.Array, *, mask: Any, centre: bool) -> bool:
-    """Whether the op computes what `layer`, a flax LayerNorm or RMSNorm, would on these inputs."""
+def obstacle(layer: Any, x: jax.Array, *, mask: Any, centre: bool) -> str | None:
+    """Why the op cannot compute what `layer`, a flax LayerNorm or RMSNorm, would on these inputs, if it cannot."""
     checks.number("epsilon", layer.epsilon, at_least=0)
     reduced = _axes(layer.reduction_axes, x)
     has_params = layer.use_scale or (centre and layer.use_bias)
@@ -27,10 +27,7 @@ def takes(layer: Any, x: jax.Array, *, mask: Any, centre: bool) -> bool:
         "feature_axes outside the reduction_axes": has_params and not set(_axes(layer.feature_axes, x)) <= set(reduced),
         "integer or complex numbers": not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes),
     }
-    found = [name for name, applies in obstacles.items() if applies]
-    if found:
-        backends.choose(type(layer).__name__, None, obstacle=f"only flax's own code handles {found[0]}")
-    return not found
+    return next((f"only flax's own code handles {name}" for name, applies in obstacles.items() if applies), None)
 
 
 def feature_shape(layer: Any, x: jax.Array) -> tuple[int, ...]:
@@ -38,7 +35,7 @@ def feature_shape(layer: Any, x: jax.Array) -> tuple[int, ...]:
 
 
 def normalise(layer: Any, x: jax.Array, *, residual: Any, scale: Any, bias: Any = None, centre: bool) -> Any:
-    """Runs the op for a `layer` that `takes` x. Returns y, or `(y, x + residual)`."""
+    """Runs the op for a `layer` with no `obstacle`. Returns y, or `(y, x + residual)`."""
     residual = None if residual is None else checks.floats("residual", residual, shape=x.shape)
     kept = x.ndim - len(_axes(layer.reduction_axes, x))
     width = math.prod(x.shape[kept:])
@@ -64,12 +61,14 @@ def normalise(layer: Any, x: jax.Array, *, residual: Any, scale: Any, bias: Any 
     return results.y.reshape(x.shape), results.total.reshape(x.shape)
 
 
-def with_flax(call: Any, x: jax.Array, *, residual: Any, mask: Any) -> Any:
-    """Runs flax's own `call`, with the residual added first."""
-    if residual is None:
-        return call(x, mask=mask)
-    total = x + checks.floats("residual", residual, shape=x.shape)
-    return call(total, mask=mask), total
+def with_flax(call: Any, x: jax.Array, *, residual: Any, mask: Any, centre: bool, obstacle: str) -> Any:
+    """Runs flax's own `call`, with the residual added first. Raises on a backend that never falls back."""
+    name = "layer_norm" if centre else "rms_norm"
+    backends.choose("LayerNorm" if centre else "RMSNorm", None, obstacle=obstacle)
+    total = x if residual is None else x + checks.floats("residual", residual, shape=x.shape)
+    with notes.scope(name):
+        y = notes.mark(call(total, mask=mask), notes.Note(name, obstacle))
+    return y if residual is None else (y, total)
 
 
 def _axes(axes: Any, x: jax.Array) -> list[int]:

@@ -88,7 +88,9 @@ class Loss:
         if self.label_smoothing < 1:
             loss += (1 - self.label_smoothing) * (largest - statistics.picked)
         if self.label_smoothing:
-            loss += self.label_smoothing * (largest - statistics.logit_sum / (self.padding_from or operands.classes.size))
+            loss += self.label_smoothing * (
+                largest - statistics.logit_sum / (self.padding_from or operands.classes.size)
+            )
         if self.z_loss:
             loss += self.z_loss * jnp.square(largest + log_total)
         # A product, so that the gradient of a row with a bad label is NaN too.

@@ -1,0 +1,1 @@
+"""`accelerate` and `explain`, which read a traced program."""

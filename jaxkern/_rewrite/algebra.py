@@ -1,0 +1,184 @@
+"""Works out, as polynomials, what a program computes from the rows of one array.
+
+Patterns compare these with their formula, so no spelling needs a rule of its own. A known value has the size of
+the array, or one number for each of its rows. It keeps the rows in their order.
+"""
+
+import abc
+import heapq
+import itertools
+import math
+from collections.abc import Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from jaxkern._rewrite import facts
+from jaxkern._rewrite.nodes import Mismatch, Node, Value, is_cast, is_reshape, long_axes, unbroadcast
+from jaxkern._rewrite.polynomial import ZERO, Polynomial, polynomial
+
+_MAX_NODES, _MAX_TERMS = 128, 32  # They bound the work for one array, so that a model's is linear in its layers.
+
+
+class Quantity(NamedTuple):
+    name: str
+    per_row: bool  # Whether it is the same all along a row.
+    argument: Any = None
+
+
+X = Polynomial.of(Quantity("x", per_row=False))
+
+
+class RowAlgebra(abc.ABC):
+    """Follows `x` through every node that a rule covers.
+
+    Attributes:
+        known: The polynomial of each value that was reached, in the order of the program.
+        failures: For each node that stopped it, why.
+    """
+
+    def __init__(self, x: Value) -> None:
+        self.x, self.width, self.rows = x, x.shape[-1], math.prod(x.shape[:-1])
+        self.known: dict[Value, Polynomial] = {x: X}
+        self.failures: dict[Node, str] = {}
+        self.operands: dict[Quantity, Value] = {}  # Arrays from elsewhere in the program.
+        count, seen = itertools.count(), set(x.users)
+        pending = sorted((user.position, next(count), user) for user in x.users)
+        while pending and len(self.known) < _MAX_NODES:
+            *_, node = heapq.heappop(pending)
+            try:
+                result = self.rule(node)
+                if len(result.terms) > _MAX_TERMS or not all(math.isfinite(c) for _, c in result.terms):
+                    raise Mismatch("the arithmetic is too involved to follow")
+            except Mismatch as mismatch:
+                self.failures[node] = str(mismatch)
+                continue
+            self.known[node.output] = result
+            for user in (user for user in node.output.users if user not in seen):
+                seen.add(user)
+                heapq.heappush(pending, (user.position, next(count), user))
+
+    @abc.abstractmethod
+    def row_sum(self, product: Polynomial) -> Polynomial:
+        """The sum along each row of a product of quantities that vary along it."""
+
+    @abc.abstractmethod
+    def foreign(self, source: Value, per_row: bool) -> Polynomial:
+        """An operand that is neither known nor a number. `source` has one entry a row, one a column, or just one."""
+
+    def power(self, base: Polynomial, exponent: float) -> Polynomial:
+        if base.number and (base.number > 0 or exponent == int(exponent)) and abs(exponent) <= 4:
+            return polynomial(base.number**exponent)
+        if exponent not in (1, 2):
+            raise Mismatch(f"an intermediate is raised to the power {exponent:g}")
+        return base * base if exponent == 2 else base
+
+    def rule(self, node: Node) -> Polynomial:
+        """The polynomial of the node's result. Subclasses add rules."""
+        name = node.name
+        if is_cast(node) or (is_reshape(node) and self.fits(node.output)):
+            return self.known[node.inputs[0]]
+        if name == "broadcast_in_dim" and self.is_full(node.output):
+            if unbroadcast(node.output)[1] == long_axes(node.output.shape[:-1]) and not self.is_full(node.inputs[0]):
+                return self.known[node.inputs[0]]
+            raise Mismatch("a row's statistic is spread along another axis")
+        if name == "reduce_sum" or (name == "dot_general" and is_row_product(node)):
+            return self.summed(node)
+        if name in ("add", "sub", "mul", "div", "pow"):
+            a, b = self.arguments(node)
+            if name == "pow" and b.number is None:
+                raise Mismatch("an exponent is not a constant")
+            if name == "pow":
+                return self.power(a, b.constant_term)
+            return (
+                a + b if name == "add" else a - b if name == "sub" else a * (b if name == "mul" else self.power(b, -1))
+            )
+        if name == "neg":
+            return self.arguments(node)[0] * -1
+        exponent = node.params.get("y") or {"square": 2, "sqrt": 0.5, "rsqrt": -0.5}.get(name)
+        if exponent and name in ("integer_pow", "square", "sqrt", "rsqrt"):
+            return self.power(self.arguments(node)[0], exponent)
+        if name == "convert_element_type":
+            raise Mismatch(f"an intermediate is cast to {node.output.dtype}")
+        raise Mismatch("an intermediate is also returned" if name == "end" else f"{name} is applied to an intermediate")
+
+    def summed(self, node: Node) -> Polynomial:
+        """For a node that sums along the rows."""
+        first = node.inputs[0]
+        if not self.is_full(first) or (node.name == "reduce_sum" and node.params["axes"] != (len(first.shape) - 1,)):
+            raise Mismatch("a sum is over other axes than the last one alone")
+        return self.sum_of(math.prod((self.argument(each, first) for each in node.inputs), start=polynomial(1.0)))
+
+    def sum_of(self, summand: Polynomial) -> Polynomial:
+        groups = summand.grouped(lambda quantity: not quantity.per_row).items()
+        return sum((rest * (self.row_sum(each) if each.quantities else self.width) for each, rest in groups), ZERO)
+
+    def arguments(self, node: Node) -> list[Polynomial]:
+        """Of an elementwise node."""
+        if not self.fits(node.output):
+            raise Mismatch("a row's statistic is spread along another axis")
+        return [self.argument(value, node.output) for value in node.inputs]
+
+    def argument(self, value: Value, result: Value) -> Polynomial:
+        """`value`, broadcast to the shape of `result`."""
+        full, every = self.is_full(result), long_axes(result.shape)
+        row_axes = every[:-1] if full else every
+        if value in self.known:
+            if long_axes(value.shape) not in (every, row_axes):
+                raise Mismatch("a row's statistic is spread along another axis")
+            return self.known[value]
+        if (number := self.number(value)) is not None:
+            return polynomial(number)
+        source, axes = unbroadcast(value)
+        if axes in ((), row_axes) or (full and axes == every[-1:]):
+            return self.foreign(source, per_row=axes in ((), row_axes))
+        raise Mismatch(f"an intermediate is combined with an array of shape {source.shape}")
+
+    def number(self, value: Value) -> float | None:
+        """A finite constant. One that is the width, its root or their inverse, rounded to its dtype, is made exact."""
+        if (number := facts.number(value)) is None or not math.isfinite(number):
+            return None
+        exact = (self.width**exponent for exponent in (1, -1, 0.5, -0.5))
+        with np.errstate(over="ignore"):
+            return next((each for each in exact if float(np.asarray(each).astype(value.dtype)) == number), number)
+
+    def operand(self, source: Value, per_row: bool) -> Polynomial:
+        quantity = Quantity("operand", per_row, source)
+        self.operands[quantity] = source
+        return Polynomial.of(quantity)
+
+    def operands_of(self, polynomials: Iterable[Polynomial]) -> dict[Quantity, Value]:
+        used = set().union(*(each.quantities for each in polynomials))
+        return {quantity: value for quantity, value in self.operands.items() if quantity in used}
+
+    def is_full(self, value: Value) -> bool:
+        return value.size == self.x.size and value.shape[-1:] == (self.width,)
+
+    def fits(self, value: Value) -> bool:
+        return self.is_full(value) or value.size == self.rows
+
+    def leaks(self, results: Iterable[Value]) -> Node | None:
+        """A node that needs one of the intermediates of `results`, so that replacing them would not remove it."""
+        ends = set(results)
+        inside, pending = set(), list(ends)
+        while pending:
+            node = pending.pop().node
+            if node and node not in inside:
+                inside.add(node)
+                pending += [x for x in node.inputs if x in self.known and not self.known[x].equals(X)]
+        intermediates = (value for value in self.known if value.node in inside and value not in ends)
+        return next((user for value in intermediates for user in value.users if user not in inside), None)
+
+
+def is_row_product(node: Node) -> bool:
+    """Whether a `dot_general` multiplies two arrays of one shape, and sums along the last axis."""
+    (a, b), last = node.inputs, len(node.inputs[0].shape) - 1
+    contracted, batch = node.params["dimension_numbers"]
+    return a.shape == b.shape and [*map(tuple, (*contracted, *batch))] == [(last,)] * 2 + [tuple(range(last))] * 2
+
+
+def also_used(user: Node) -> str:
+    """The reason to give for a leak."""
+    if "jvp(" in str(user.source and user.source.name_stack):
+        return "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
+    return "an intermediate is also " + ("returned" if user.name == "end" else f"used by {user.eqn.primitive.name}")

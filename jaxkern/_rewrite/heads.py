@@ -1,0 +1,155 @@
+"""Follows each element of a head through slices, joins and products with tables, to see whether it is rotated."""
+
+import heapq
+import itertools
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+
+from jaxkern._rewrite import facts
+from jaxkern._rewrite.nodes import RESHAPES, Mismatch, Node, Value, is_cast, is_reshape, same
+
+_MAX_NODES = 48
+
+
+class Term(NamedTuple):
+    """`sign * x[column]`, times `part(table)[entry]` if there is a table. Entries count through the trailing axes."""
+
+    sign: int
+    column: int
+    table: int | None = None  # An index into `Heads.tables`.
+    entry: int = 0
+    part: str = "real"
+
+
+class Element(NamedTuple):
+    real: frozenset[Term]
+    imag: frozenset[Term] = frozenset()
+
+
+class Heads:
+    """The leading axes are all of x's but the last. Known values keep those, and may arrange the rest in any way.
+
+    Attributes:
+        known: For each value that was reached, an array of `Element`s in the shape of its trailing axes.
+    """
+
+    def __init__(self, x: Value) -> None:
+        self.lead, self.tables = x.shape[:-1], list[Value]()
+        self.known = {x: _array([Element(frozenset({Term(1, i)})) for i in range(x.shape[-1])], x.shape[-1:])}
+        count, seen = itertools.count(), set(x.users)
+        pending = sorted((user.position, next(count), user) for user in x.users)
+        while pending and len(self.known) < _MAX_NODES:
+            *_, node = heapq.heappop(pending)
+            if not node.outputs or any(value.shape[: len(self.lead)] != self.lead for value in node.outputs):
+                continue
+            try:
+                self.known |= zip(node.outputs, self._rule(node), strict=True)
+            except Mismatch:
+                continue
+            for user in (user for value in node.outputs for user in value.users if user not in seen):
+                seen.add(user)
+                heapq.heappush(pending, (user.position, next(count), user))
+
+    def _rule(self, node: Node) -> list[np.ndarray]:
+        name, params, rank = node.name, node.params, len(self.lead)
+        given = [self.known.get(value) for value in node.inputs]
+        shape = node.output.shape[rank:]
+        if name == "mul" and sum(each is None for each in given) == 1:
+            elements, table = (given[0], node.inputs[1]) if given[1] is None else (given[1], node.inputs[0])
+            return [self._times(elements, table, shape)]
+        if any(each is None for each in given):
+            raise Mismatch
+        arrays: Any = given
+        first = arrays[0]
+
+        def axis(key: str) -> int:
+            if params[key] < rank:
+                raise Mismatch
+            return params[key] - rank
+
+        if is_cast(node) or (name in RESHAPES and is_reshape(node)):
+            return [first.reshape(shape)]
+        if name == "slice":
+            spans = map(
+                slice, params["start_indices"], params["limit_indices"], params["strides"] or itertools.repeat(1)
+            )
+            return [first[(*list(spans)[rank:], ...)]]
+        if name in ("split", "unstack"):
+            parts = np.split(
+                first,
+                np.cumsum([value.size for value in node.outputs])[:-1]
+                * first.shape[axis("axis")]
+                // node.inputs[0].size,
+                axis("axis"),
+            )
+            return [part.reshape(value.shape[rank:]) for part, value in zip(parts, node.outputs, strict=True)]
+        if name in ("concatenate", "stack"):
+            return [
+                np.concatenate(arrays, axis("dimension")) if name == "concatenate" else np.stack(arrays, axis("axis"))
+            ]
+        if name == "rev" and min(params["dimensions"]) >= rank:
+            return [np.flip(first, tuple(each - rank for each in params["dimensions"]))]
+        if name in _ELEMENT_RULES and all(each.shape == shape for each in arrays):
+            return [_array(list(map(_ELEMENT_RULES[name], *(each.flat for each in arrays))), shape)]
+        raise Mismatch
+
+    def _times(self, elements: Any, table: Value, shape: tuple[int, ...]) -> np.ndarray:
+        sign, table = _without_signs(table)
+        if (
+            not table.shape
+            or elements.shape != shape
+            or any(t.table is not None for e in elements.flat for t in e.real | e.imag)
+        ):
+            raise Mismatch
+        if (index := next((i for i, other in enumerate(self.tables) if same(table, other)), None)) is None:
+            index = len(self.tables)
+            self.tables.append(table)
+        trailing = table.shape[len(self.lead) :]
+        entries = np.arange(math.prod(trailing)).reshape(trailing)
+        if len(trailing) == 1 and (interleaved := facts.interleaved(table)) is not None:
+            entries = entries // 2 * 2 if interleaved else entries % (len(entries) // 2)
+
+        def product(element: Element, entry: Any) -> Element:
+            def times(terms: frozenset[Term], part: str, factor: int = 1) -> frozenset[Term]:
+                return frozenset(Term(t.sign * sign * factor, t.column, index, int(entry), part) for t in terms)
+
+            if not jnp.issubdtype(table.dtype, jnp.complexfloating):
+                return Element(times(element.real, "real"))
+            real = times(element.real, "real") | times(element.imag, "imag", -1)
+            return Element(real, times(element.real, "imag") | times(element.imag, "real"))
+
+        return _array(list(map(product, elements.flat, np.broadcast_to(entries, shape).flat)), shape)
+
+
+def _without_signs(table: Value) -> tuple[int, Value]:
+    if node := table.made_by("neg"):
+        sign, table = _without_signs(node.inputs[0])
+        return -sign, table
+    return 1, table
+
+
+def _negated(element: Element) -> Element:
+    return Element(*(frozenset(term._replace(sign=-term.sign) for term in terms) for terms in element))
+
+
+def _sum(a: Element, b: Element) -> Element:
+    if a.real & b.real or a.imag & b.imag or len(a.real | b.real) > 2:
+        raise Mismatch
+    return Element(a.real | b.real, a.imag | b.imag)
+
+
+def _array(elements: list[Element], shape: tuple[int, ...]) -> np.ndarray:
+    return np.fromiter(elements, object, len(elements)).reshape(shape)
+
+
+_ELEMENT_RULES: dict[str, Any] = {
+    "add": _sum,
+    "sub": lambda a, b: _sum(a, _negated(b)),
+    "neg": _negated,
+    "complex": lambda a, b: Element(a.real, b.real),
+    "real": lambda a: Element(a.real),
+    "imag": lambda a: Element(a.imag),
+}

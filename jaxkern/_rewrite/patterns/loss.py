@@ -1,0 +1,171 @@
+"""Cross-entropy in plain jnp. The search starts at the exponential of the logits.
+
+Only the passes over the logits are replaced, by the kernel's numbers for each row. What the program makes of those,
+such as a mask, a mean or a z-loss, stays as it is.
+"""
+
+from collections.abc import Callable
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._ops.softmax.loss_kernels import CrossEntropy
+from jaxkern._ops.softmax.reference import Loss, checked
+from jaxkern._rewrite import labels
+from jaxkern._rewrite.algebra import Quantity, RowAlgebra, X, also_used
+from jaxkern._rewrite.graph import Graph, kernel
+from jaxkern._rewrite.nodes import Mismatch, NearMiss, Node, Value, is_cast, readers, unbroadcast, unwidened
+from jaxkern._rewrite.polynomial import ZERO, Polynomial
+
+_NAMES = ("logsumexp", "picked", "logit sum", "has class", "largest", "log total", "below largest")
+LOGSUMEXP, PICKED, LOGIT_SUM, HAS_CLASS, LARGEST, LOG_TOTAL, BELOW_LARGEST = (Quantity(name, True) for name in _NAMES)
+ONE_HOT = Polynomial.of(Quantity("one-hot", per_row=False))
+
+
+class LossAlgebra(RowAlgebra):
+    def __init__(self, x: Value) -> None:
+        self.labels: Value | None = None
+        self.finishes: dict[Value, Callable[..., jax.Array]] = {}  # What turns a polynomial into a final value.
+        super().__init__(x)
+
+    def row_sum(self, product: Polynomial) -> Polynomial:
+        if (quantity := product.quantity) and quantity.name == "exp":
+            return Polynomial.of(Quantity("sum of exp", True, quantity.argument))
+        sums = {X: LOGIT_SUM, ONE_HOT: HAS_CLASS}
+        if product == X * ONE_HOT:
+            return Polynomial.of(PICKED) * Polynomial.of(HAS_CLASS)
+        if product not in sums:
+            raise Mismatch("a sum over the classes is of more than the logits and a one-hot of integer labels")
+        return Polynomial.of(sums[product])
+
+    def foreign(self, source: Value, per_row: bool) -> Polynomial:
+        if not per_row:
+            raise Mismatch("the classes have weights, or a bias is added after the exponential's input")
+        return self.operand(source, per_row)
+
+    def argument(self, value: Value, result: Value) -> Polynomial:
+        if value in self.finishes:
+            raise Mismatch("it is complete")
+        one_for_each_class = value not in self.known and self.is_full(result) and value.shape == result.shape
+        if one_for_each_class and (target := labels.target(value)):
+            self._use(target.labels)
+            return ONE_HOT * (target.on - target.off) + target.off
+        is_new = value not in self.known and unbroadcast(value)[0] not in self.operands.values()
+        if is_new and not self.is_full(result):
+            raise Mismatch("it is complete")
+        return super().argument(value, result)
+
+    def rule(self, node: Node) -> Polynomial:
+        name, first = node.name, node.inputs[0]
+        if first in self.finishes or (
+            name in ("mul", "div", "square", "integer_pow") and not self.is_full(node.output)
+        ):
+            raise Mismatch("it is complete")
+        if name in ("gather", "dynamic_slice") and first in self.known and self.is_full(first):
+            pick = labels.pick(node)
+            groups = self.known[first].grouped(lambda quantity: not quantity.per_row)
+            if any(each.quantities and each != X for each in groups):
+                raise Mismatch("a probability is picked before its logarithm is taken")
+            self._use(pick.labels)
+            self.finishes[node.output] = pick.finish
+            return self.known[first] + (Polynomial.of(PICKED) - X) * groups.get(X, ZERO)
+        if name == "reduce_sum" and self.is_full(first) and len(first.shape) - 1 in (axes := node.params["axes"]):
+            if len(axes) > 1:
+                others = tuple(axis for axis in axes if axis != len(first.shape) - 1)
+                self.finishes[node.output] = lambda y, _: y.reshape(first.shape[:-1]).sum(others)
+            return self.sum_of(self.known[first])
+        if name == "select_n" and len(node.inputs) == 3 and self.is_full(node.output):
+            which, *cases = self.arguments(node)
+            if which != ONE_HOT:
+                raise Mismatch("a mask is applied to each class's term")
+            return cases[0] + which * (cases[1] - cases[0])
+        if name == "exp" and all(each.per_row for each in (self.known[first] - X).quantities):
+            return Polynomial.of(Quantity("exp", False, self.known[first] - X))
+        if name in ("abs", "log") and (total := self.known[first].quantity) and total.name == "sum of exp":
+            return self.known[first] if name == "abs" else Polynomial.of(LOGSUMEXP) + total.argument
+        return super().rule(node)
+
+    def _use(self, found: Value) -> None:
+        self.labels = self.labels or found
+        if not labels.equal(self.labels, found):
+            raise Mismatch("the logits are read at two sets of labels")
+
+
+def rewrite(graph: Graph, exp: Node) -> None:
+    if exp.name != "exp" or exp.output.shape[-1:] in ((), (1,)) or not _reaches_log(exp.output):
+        return
+    try:
+        _replace(graph, LossAlgebra(_logits(exp.inputs[0])), exp)
+    except Mismatch as mismatch:
+        raise NearMiss("cross_entropy", str(mismatch)) from None
+
+
+def _replace(graph: Graph, algebra: LossAlgebra, exp: Node) -> None:
+    known, x = algebra.known, algebra.x
+    statistics = {LOGSUMEXP, PICKED, LOGIT_SUM}
+    ends = [value for value in known if any(not set(user.outputs[:1]) & known.keys() for user in value.users)]
+    # A label's logit may also be read for an accuracy, say. All that is a number for each row is replaced.
+    results = [v for v in ends if not algebra.is_full(v) and known[v].quantities & statistics]
+    results = [v for v in results if known[v].quantities <= {*statistics, HAS_CLASS, *algebra.operands}]
+    used = set().union(*(known[value].quantities for value in results))
+    if LOGSUMEXP not in used or PICKED not in used or algebra.labels is None:
+        blocked = (why for node, why in algebra.failures.items() if node.name in ("gather", "mul", "reduce_sum"))
+        reasons = [why for why in blocked if why != "it is complete"]
+        raise Mismatch(next(iter(reasons), "no logit is picked by an integer label or a one-hot of it"))
+    if leak := algebra.leaks(results):
+        raise Mismatch(also_used(leak))
+    operands = algebra.operands_of(known[value] for value in results)
+    # Only whether the loss is smoothed matters to the kernel: it then sums the logits too.
+    op = CrossEntropy(Loss(label_smoothing=float(LOGIT_SUM in used), z_loss=0.0))
+
+    def replacement(logits: jax.Array, given: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+        rows, given = logits.shape[:-1], given.reshape(logits.shape[:-1])
+        nearest = jnp.clip(given, 0, min(x.shape[-1] - 1, jnp.iinfo(given.dtype).max))
+        each = kernel(op, "cross_entropy", checked(logits, nearest, ignore_index=None))
+        largest, has_class = lax.stop_gradient(each.largest), nearest == given
+        quantities = {LOG_TOTAL: jnp.log(each.total), BELOW_LARGEST: each.picked - largest, LARGEST: largest}
+        quantities |= {LOGIT_SUM: each.logit_sum}
+        for quantity, array in zip(operands, arrays, strict=True):
+            quantities[quantity] = array.astype(jnp.float32).reshape(rows if array.size > 1 else ())
+
+        def value_of(result: Value) -> jax.Array:
+            form, cases = _around_largest(known[result]), []
+            for case in (1.0, 0.0) if HAS_CLASS in form.quantities else (1.0,):
+                cases.append(jnp.broadcast_to(form.substitute({HAS_CLASS: case}).evaluate(quantities), rows))
+            y = jnp.where(has_class, cases[0], cases[1]) if len(cases) > 1 else cases[0]
+            return algebra.finishes[result](y, has_class) if result in algebra.finishes else y
+
+        return list(map(value_of, results))
+
+    graph.replace(results, replacement, x, algebra.labels, list(operands.values()), at=exp)
+
+
+def _around_largest(form: Polynomial) -> Polynomial:
+    """In terms of distances from the largest logit, which then cancels before anything is rounded."""
+    largest = Polynomial.of(LARGEST)
+    return form.substitute(
+        {LOGSUMEXP: largest + Polynomial.of(LOG_TOTAL), PICKED: largest + Polynomial.of(BELOW_LARGEST)}
+    )
+
+
+def _logits(shifted: Value) -> Value:
+    """What is left once a number for each row is no longer subtracted."""
+    while node := shifted.node:
+        if is_cast(node) and unwidened(shifted) is not shifted:
+            shifted = unwidened(shifted)
+        elif (
+            node.name in ("sub", "add") and node.inputs[0].shape == shifted.shape and labels.is_per_row(node.inputs[1])
+        ):
+            shifted = node.inputs[0]
+        else:
+            break
+    return shifted
+
+
+def _reaches_log(value: Value) -> bool:
+    """Whether the logarithm of its sum is taken, which a softmax alone does not do."""
+    sums = [node for node in readers(value) if node.name == "reduce_sum"]
+    after = [user for node in sums for user in readers(node.output)]
+    after += [user for node in after if node.name in ("abs", "add") for user in readers(node.output)]
+    return any(node.name == "log" for node in after)

@@ -1,0 +1,236 @@
+"""RMSNorm and LayerNorm in plain jnp. The search starts at a root of a sum."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._ops.norm.kernels import Norm
+from jaxkern._ops.norm.reference import checked
+from jaxkern._rewrite import facts
+from jaxkern._rewrite.algebra import Quantity, RowAlgebra, X, also_used, is_row_product
+from jaxkern._rewrite.graph import Graph, kernel
+from jaxkern._rewrite.nodes import (
+    ELEMENTWISE,
+    RESHAPES,
+    Mismatch,
+    NearMiss,
+    Node,
+    Value,
+    is_cast,
+    long_axes,
+    readers,
+    unbroadcast,
+    unwidened,
+)
+from jaxkern._rewrite.polynomial import ONE, ZERO, Polynomial
+
+MEAN, MEAN_SQUARE = (Polynomial.of(Quantity(name, per_row=True)) for name in ("mean", "mean square"))
+SPREADS = {False: MEAN_SQUARE, True: MEAN_SQUARE - MEAN * MEAN}  # Without and with centring.
+
+
+class Spread(NamedTuple):
+    """The mean square or the variance, plus epsilon."""
+
+    centre: bool
+    epsilon: float
+
+
+class NormAlgebra(RowAlgebra):
+    def row_sum(self, product: Polynomial) -> Polynomial:
+        if product not in (X, X * X):
+            raise Mismatch("the sum is not of the input or its square")
+        return (MEAN if product == X else MEAN_SQUARE) * self.width
+
+    def foreign(self, source: Value, per_row: bool) -> Polynomial:
+        if per_row and source.size > 1:
+            raise Mismatch("each row is combined with a number from elsewhere")
+        # The kernel reads a parameter in its own dtype, and adds a constant to it.
+        while is_cast(node := source.node) and node:
+            source = unbroadcast(node.inputs[0])[0]
+        if node := source.made_by("add"):
+            for inner, other in (node.inputs, node.inputs[::-1]):
+                if (offset := self.number(other)) is not None:
+                    return self.foreign(unbroadcast(inner)[0], per_row=False) + offset
+        return self.operand(source, per_row=False)
+
+    def power(self, base: Polynomial, exponent: float) -> Polynomial:
+        if base.number is not None or (exponent in (1, 2) and not _spreads(base)):
+            return super().power(base, exponent)
+        coefficient, spread, inner = _as_power_of_spread(base)
+        if inner * exponent == 1:
+            return (SPREADS[spread.centre] + spread.epsilon) * coefficient**exponent
+        return Polynomial.of(Quantity("spread", True, spread), inner * exponent) * coefficient**exponent
+
+    def rule(self, node: Node) -> Polynomial:
+        if node.name == "abs" and all(map(_squares, node.output.users)):
+            return self.arguments(node)[0]
+        if node.name == "max":  # A variance is clamped against its own rounding errors.
+            for a, b in (arguments := self.arguments(node), arguments[::-1]):
+                if b.equals(0) and _as_power_of_spread(a):
+                    return a
+            raise Mismatch("a statistic is clamped, where the kernel would add epsilon")
+        if node.name == "select_n" and (which := facts.number(node.inputs[0])) is not None:  # As in `jnp.var`.
+            return self.argument(node.inputs[1 + int(which)], node.output)
+        return super().rule(node)
+
+
+def rewrite(graph: Graph, root: Node) -> None:
+    if root.name not in ("rsqrt", "sqrt", "pow") or not (path := _path_to_input(root)):
+        return
+    algebras = [NormAlgebra(x) for x in _candidates(path)]
+    # A LayerNorm is also an RMSNorm of the centred input, so it has to be tried first.
+    algebras.sort(key=lambda each: not any(spread.centre for spread in _spreads(each.known.get(root.output, ZERO))))
+    reasons: list[tuple[bool, int, NearMiss]] = []
+    for algebra in algebras:
+        try:
+            return _replace(graph, algebra, root, path)
+        except NearMiss as miss:
+            reasons.append((root.output not in algebra.known, len(reasons), miss))
+    if reasons:
+        raise min(reasons)[-1]
+
+
+def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -> None:
+    x, known = algebra.x, algebra.known
+    spread = next(iter(_spreads(known.get(root.output, ZERO))), None)
+    subtracts = any(node.name == "sub" for node in path)
+    name = "layer_norm" if (spread.centre if spread else subtracts and MEAN in known.values()) else "rms_norm"
+    try:
+        if spread is None:
+            raise Mismatch(next(algebra.failures[node] for node in [*algebra.failures] if node in path or node is root))
+        results, scale, bias = _results(algebra, spread)
+        if facts.split(x):
+            raise Mismatch("the feature axis is split over devices, and the kernel would need the rows gathered")
+        if all(_modulates(user) for value in results for user in readers(value)):
+            raise Mismatch("its result is scaled for each example, which XLA fuses with the norm and a kernel cannot")
+        operands = algebra.operands_of([scale, bias])
+        offset = scale.constant_term if (scale - scale.constant_term).quantity else 0.0
+
+        def vector(form: Polynomial, arrays: list[jax.Array]) -> jax.Array:
+            flat = dict(zip(operands, map(jnp.ravel, arrays), strict=True))
+            wide = {
+                quantity: array.astype(jnp.promote_types(array.dtype, "float32")) for quantity, array in flat.items()
+            }
+            return jnp.broadcast_to(flat[form.quantity] if form.quantity else form.evaluate(wide), x.shape[-1:])
+
+        def replacement(x: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+            params = [None if scale.equals(1) else vector(scale - offset, arrays)]
+            params += [None if bias.equals(0) else vector(bias, arrays)]
+            options, given = checked(x, *params, **spread._asdict(), scale_offset=offset, dtype=results[0].dtype)
+            return [kernel(Norm(options), name, given).y] * len(results)
+
+        graph.replace(results, replacement, unwidened(x), list(operands.values()), at=root)
+    except (Mismatch, StopIteration) as mismatch:
+        raise NearMiss(name, str(mismatch) or "the root is not of a mean square or a variance") from None
+
+
+def _results(algebra: NormAlgebra, spread: Spread) -> tuple[list[Value], Polynomial, Polynomial]:
+    """The last values that are `normalised * scale + bias` and leave no intermediate behind, with scale and bias."""
+    normalised = (X - MEAN if spread.centre else X) * Polynomial.of(Quantity("spread", True, spread), -0.5)
+    leading = X * Polynomial.of(Quantity("spread", True, spread), -0.5)
+    forms = {}
+    for value, form in algebra.known.items():
+        groups = form.grouped(lambda quantity: quantity.name != "operand")
+        scale, bias = groups.get(leading, ZERO), groups.get(ONE, ZERO)
+        if value.shape == algebra.x.shape and scale.terms and form.equals(normalised * scale + bias):
+            forms[value] = scale, bias
+    if not forms:
+        after = (
+            why
+            for node, why in algebra.failures.items()
+            if any(_spreads(algebra.known.get(x, ZERO)) for x in node.inputs)
+        )
+        raise Mismatch(next(after, "the root does not divide the input whose squares it sums"))
+    # Either the root is of a true mean, or something later makes up for it. Else this only looks like a norm.
+    true_mean = any(form.equals(SPREADS[spread.centre] + spread.epsilon) for form in algebra.known.values())
+    if not true_mean and not any(all(abs(c - 1) < 1e-9 for _, c in scale.terms) for scale, _ in forms.values()):
+        raise Mismatch(f"the sum of squares is not divided by the row's length, {algebra.width}")
+    if not spread.centre and (node := unwidened(algebra.x).made_by("sub")) and node.inputs[1].shape[-1:] == (1,):
+        raise Mismatch("what is subtracted from each row is not simply its mean")
+    leak: Any = None
+    for last in (value for value in reversed(forms) if unwidened(value) is value):
+        results = [value for value in forms if forms[value] == forms[last] and value.aval == last.aval]
+        results = [value for value in results if not _derives(value, results)]
+        if not (leak := algebra.leaks(results)):
+            return results, *forms[last]
+    raise Mismatch(also_used(leak))
+
+
+def _derives(value: Value, others: list[Value]) -> bool:
+    """Whether `value` only leads, through casts, to others."""
+    return all(is_cast(user) and (user.output in others or _derives(user.output, others)) for user in value.users)
+
+
+def _as_power_of_spread(form: Polynomial) -> tuple[float, Spread, float]:
+    """`form` as `coefficient * spread ** exponent`, with a positive coefficient."""
+    if _spreads(form):
+        (monomial, coefficient), *others = form.terms
+        if others and form.constant_term:
+            raise Mismatch("epsilon is added outside the root")
+        if not others and len(monomial) == 1 and coefficient > 0:
+            ((quantity, exponent),) = monomial
+            return coefficient, quantity.argument, exponent  # type: ignore[attr-defined]
+    elif any(quantity.name == "operand" for quantity in form.quantities):
+        raise Mismatch("epsilon is not a constant; make it a Python number or a static argument")
+    coefficient = form.grouped(lambda _: True).get(MEAN_SQUARE, ZERO).constant_term
+    for centre, spread in SPREADS.items():
+        if coefficient > 0 and form.constant_term >= 0 and form.equals(spread * coefficient + form.constant_term):
+            return coefficient, Spread(centre, form.constant_term / coefficient), 1
+    raise Mismatch("the root is not of a mean square or a variance, plus epsilon")
+
+
+def _spreads(form: Polynomial) -> list[Spread]:
+    return [quantity.argument for quantity in form.quantities if quantity.name == "spread"]
+
+
+def _squares(node: Node) -> bool:
+    if node.name in ("mul", "pow"):
+        return node.inputs[0] is node.inputs[1] if node.name == "mul" else facts.number(node.inputs[1]) == 2
+    return node.name == "square" or (node.name == "integer_pow" and node.params["y"] == 2)
+
+
+def _modulates(node: Node) -> bool:
+    """Whether it multiplies by a factor that varies along the rows, and over some of the other axes but not all."""
+    every = long_axes(node.output.shape) if node.name == "mul" else ()
+    varying = (_varying_axes(value) for value in node.inputs if every)
+    return any(1 < len(axes) < len(every) and axes[-1] == every[-1] and axes[0] == every[0] for axes in varying)
+
+
+def _varying_axes(value: Value) -> tuple[int, ...]:
+    return unbroadcast(value)[1]
+
+
+def _path_to_input(root: Node) -> list[Node]:
+    """The nodes from the root back to sums of squares, and a few before those. Empty if there is no such sum."""
+    path: list[Node] = []
+    pending, sums = [(root, 0)], []
+    while pending and len(path) < 48:
+        node, after_sum = pending.pop(0)
+        is_sum = node.name == "reduce_sum" or (node.name == "dot_general" and is_row_product(node))
+        if node in path or after_sum > 5 or not (is_sum or node.name in ELEMENTWISE or node.name in RESHAPES):
+            continue
+        path.append(node)
+        sums += [node] if is_sum and not after_sum else []
+        depth = after_sum + 1 if is_sum or after_sum else 0
+        pending += [(x.node, depth) for x in node.inputs if x.node and x.constant is None]
+    multiplies = any(node.name in ("mul", "dot_general") or _squares(node) for node in path[1:])
+    shapes = {node.inputs[0].shape for node in sums}
+    # The global norm of a tree, or of one matrix, is no near miss.
+    is_global = root.output.size == 1 and any(len(long_axes(shape)) != 1 for shape in shapes)
+    return path if multiplies and len(shapes) == 1 and len(sums) <= 4 and not is_global else []
+
+
+def _candidates(path: list[Node]) -> Iterator[Value]:
+    """The arrays that the sums could be of, the nearest first."""
+    shape = next(node.inputs[0].shape for node in path if node.name in ("reduce_sum", "dot_general"))
+    values = (unwidened(x) for node in path for x in node.inputs if x.shape == shape and x.constant is None)
+    for value in dict.fromkeys(values):
+        if (
+            shape
+            and shape[-1] > 1
+            and jnp.issubdtype(value.dtype, jnp.floating)
+            and not (value.node and _squares(value.node))
+        ):
+            yield value

@@ -1,0 +1,103 @@
+"""Runs a jaxpr with the patterns applied, to it and to the jaxprs inside it."""
+
+import functools
+import weakref
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import export
+from jax.extend.core import Jaxpr, jaxpr_as_fun
+
+from jaxkern._core import backend, notes
+from jaxkern._rewrite import facts, graph
+from jaxkern._rewrite.nodes import Facts, Mismatch, NearMiss, Node, Value
+from jaxkern._rewrite.patterns import activation, logits, loss, norm, norm_rope, packed, residual, rope, siblings
+
+# Those that find an op in plain jnp come before those that fuse around one.
+FINDERS = (norm, loss, packed, rope)
+PATTERNS = (*FINDERS, residual, norm_rope, logits, activation, siblings)
+
+# jit hands out one jaxpr for equal calls. Its rewrite must be one too, or each call would be compiled anew.
+_rewritten: weakref.WeakKeyDictionary[Jaxpr, dict[Any, Jaxpr]] = weakref.WeakKeyDictionary()
+
+
+def apply(program: graph.Graph, patterns: Sequence[Any]) -> None:
+    values = (value for node in program.nodes() for value in (*node.inputs, *node.outputs))
+    if any(export.is_symbolic_dim(size) for value in values for size in value.shape):
+        return
+    for pattern in patterns:
+        for node in program.nodes():
+            try:
+                if node.live:
+                    pattern.rewrite(program, node)
+            except Mismatch:
+                pass
+            except NearMiss as miss:
+                node.output.notes.append(notes.Note(*miss.args))
+
+
+def run(jaxpr: Jaxpr, known: Sequence[Facts], *arrays: Any, eager: bool = False, recomputed: bool = False) -> list[Any]:
+    """Evaluates the rewritten jaxpr in the current trace.
+
+    Args:
+        eager: No jit encloses it, so a large jit inside it must stay one compiled program.
+        recomputed: A checkpoint encloses it. A second one would only cost another pass.
+    """
+    program = graph.Graph(jaxpr, known, graph.is_small if eager else graph.is_plain)
+    apply(program, [pattern for pattern in PATTERNS if not (recomputed and pattern is activation)])
+    bind = functools.partial(_bind, recomputed=recomputed)
+    read = graph.run(program.nodes(), dict(zip(program.inputs, arrays, strict=True)), bind)
+    return list(map(read, program.end.inputs))
+
+
+def bodies(node: Node) -> dict[str, list[tuple[Jaxpr, list[Facts]]]]:
+    """For each parameter that holds jaxprs to look into, those with what is known of their arguments.
+
+    A function with a derivative rule of its own is not among them.
+    """
+    name, params = node.eqn.primitive.name, node.params
+
+    def body(jaxpr: Jaxpr, fixed: Sequence[Value]) -> tuple[Jaxpr, list[Facts]]:
+        """`fixed` are its first arguments. The others change from one call to the next."""
+        known = [
+            facts.about(x) if x.shape == getattr(aval, "shape", ()) else Facts()
+            for x, aval in zip(fixed, jaxpr.in_avals, strict=False)
+        ]
+        return jaxpr, known + [Facts()] * (len(jaxpr.in_avals) - len(known))
+
+    if name in ("jit", "remat2", "closed_call", "shard_map"):
+        key = "call_jaxpr" if name == "closed_call" else "jaxpr"
+        return {key: [body(params[key], node.inputs)]}
+    if name == "scan":
+        return {"jaxpr": [body(params["jaxpr"], node.inputs[: len(params["ft_in"].unpack()[0])])]}
+    if name == "while":
+        return {
+            "body_jaxpr": [body(params["body_jaxpr"], node.inputs[params["cond_nconsts"] :][: params["body_nconsts"]])]
+        }
+    return {"branches": [body(branch, node.inputs[1:]) for branch in params["branches"]]} if name == "cond" else {}
+
+
+def _bind(node: Node, arrays: list[Any], recomputed: bool) -> list[Any]:
+    params, recomputed = dict(node.params), recomputed or node.name == "remat2"
+    for key, each in ({} if node.name == "settled" else bodies(node)).items():
+        if node.name == "shard_map":  # Its body can be traced only inside it.
+            body = functools.partial(run, *each[0], recomputed=recomputed)
+            specs: Any = {"in_specs": tuple(params["in_specs"]), "out_specs": list(params["out_specs"])}
+            axes = {"mesh": params["mesh"], "axis_names": params["newly_manual_axes"], "check_vma": params["check_vma"]}
+            return jax.shard_map(body, **specs, **axes)(*arrays)
+        jaxprs = tuple(_rewrite(*body, recomputed) for body in each)
+        params[key] = jaxprs if node.name == "cond" else jaxprs[0]
+    return graph.rebind(node, arrays, params)
+
+
+def _rewrite(jaxpr: Jaxpr, known: list[Facts], recomputed: bool) -> Jaxpr:
+    versions, key = (
+        _rewritten.setdefault(jaxpr, {}),
+        (*known, recomputed, backend.requested(None), notes.explaining.value),
+    )
+    if key not in versions:
+        new = jax.make_jaxpr(functools.partial(run, jaxpr, known, recomputed=recomputed))(*jaxpr.in_avals)
+        # The body of a loop or a checkpoint may have no constants of its own, but a jit inside it may.
+        versions[key] = jax.make_jaxpr(jax.jit(jaxpr_as_fun(new)))(*jaxpr.in_avals) if new.consts else new
+    return versions[key]

@@ -1,0 +1,39 @@
+"""Which line of the user's code an equation comes from."""
+
+import importlib.util
+import os
+import sysconfig
+from typing import Any
+
+from jax.extend.core import Jaxpr
+from jax.extend.source_info_util import SourceInfo
+
+_PACKAGES = filter(
+    None, map(importlib.util.find_spec, ("jax", "jaxlib", "flax", "optax", "equinox", "haiku", "jaxkern"))
+)
+_LIBRARIES = tuple(os.path.dirname(package.origin) + os.sep for package in _PACKAGES if package.origin)
+_STANDARD = sysconfig.get_path("stdlib") + os.sep
+
+
+def line(source: SourceInfo) -> str | None:
+    """The innermost "file:line" that is in no library."""
+    frames: Any = source.traceback.frames if source.traceback else ()
+    return next((f"{frame.file_name}:{frame.line_num}" for frame in frames if _is_users(frame.file_name)), None)
+
+
+def of_call(source: SourceInfo, body: Jaxpr) -> SourceInfo:
+    """What the equations of a jitted function take over from its call.
+
+    jit traces a function once, so the lines in a library's function lead back to its first caller, not to this one.
+    """
+    defined_in = body.debug_info.func_src_info.partition(" at ")[2]
+    return SourceInfo(None if _is_users(defined_in) else source.traceback, source.name_stack)
+
+
+def inside(outer: Any, own: SourceInfo) -> SourceInfo:
+    return own if outer is None else SourceInfo(outer.traceback or own.traceback, outer.name_stack + own.name_stack)
+
+
+def _is_users(path: str) -> bool:
+    in_python = (path.startswith(_STANDARD) and "-packages" not in path) or path.startswith("<frozen")
+    return bool(path) and not in_python and not path.startswith(_LIBRARIES)

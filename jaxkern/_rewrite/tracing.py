@@ -1,0 +1,83 @@
+"""Traces a function of any arguments, such as static ones and modules with state."""
+
+import sys
+import types
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+from jax.extend.core import Jaxpr
+
+_TAG = "jaxkern.accelerate"
+
+
+class Traced(NamedTuple):
+    jaxpr: Jaxpr
+    arrays: list[Any]  # Its arguments.
+    results: Callable[[list[Any]], Any]  # Puts its results back among those that are not arrays.
+
+
+def trace(thunk: Callable[[], Any]) -> Traced:
+    """Traces a function of no arguments. What it closes over is left as it is, so nothing has to be declared static."""
+    others: list[Any] = []
+    trees = []
+
+    def flat() -> list[Any]:
+        leaves, tree = jax.tree.flatten(thunk())
+        trees.append(tree)
+        others.extend(None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves)
+        return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
+
+    def results(arrays: list[Any]) -> Any:
+        remaining = iter(arrays)
+        return jax.tree.unflatten(trees[0], [next(remaining) if other is None else other for other in others])
+
+    jaxpr = jax.make_jaxpr(flat)()
+    closed_over = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
+    traced = {var: x for var, x in closed_over.items() if isinstance(x, jax.core.Tracer)}
+    known = {var: x for var, x in closed_over.items() if var not in traced}
+    jaxpr = jaxpr.replace(constvars=list(known), consts=list(known.values()), invars=list(traced))
+    return Traced(jaxpr, list(traced.values()), results)
+
+
+def with_state(transform: Callable[[Callable[[], Any]], Any], fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
+    """`transform(lambda: fun(*args, **kwargs))`, where `fun` may change the nnx objects that it is or is given."""
+    fun, args = _unbound(fun, args)
+    nnx, call = sys.modules.get("flax.nnx"), (fun, args, kwargs)
+    if not nnx or not any(map(nnx.graph.is_graph_node, jax.tree.leaves(call, is_leaf=nnx.graph.is_graph_node))):
+        return transform(lambda: fun(*args, **kwargs))
+
+    def objects(tree: Any) -> list[Any]:
+        return [x for x in jax.tree.leaves(tree, is_leaf=nnx.graph.is_graph_node) if nnx.graph.is_graph_node(x)]
+
+    def on_copies() -> Any:
+        fun, args, kwargs = copies = nnx.from_tree(frozen, ctxtag=_TAG, is_inner=True)
+        result = fun(*args, **kwargs)
+        return nnx.to_tree((objects(copies), result), ctxtag=_TAG)
+
+    with nnx.update_context(_TAG):
+        frozen = nnx.to_tree(call, ctxtag=_TAG)
+        return nnx.from_tree(transform(on_copies), ctxtag=_TAG, is_inner=False)[1]
+
+
+def trace_abstractly(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jaxpr, list[Any]]:
+    """The jaxpr of a call on copies of its arguments, and the arrays and `ShapeDtypeStruct`s among those."""
+    fun, args = _unbound(fun, args)
+    nnx = sys.modules.get("flax.nnx")
+    leaves, tree = jax.tree.flatten(nnx.to_tree((fun, args, kwargs)) if nnx else (fun, args, kwargs))
+    arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
+
+    def flat(*tracers: Any) -> list[Any]:
+        given = dict(zip(arrays, tracers, strict=True))
+        call = jax.tree.unflatten(tree, [given.get(i, leaf) for i, leaf in enumerate(leaves)])
+        fun, args, kwargs = call = nnx.from_tree(call) if nnx else call
+        result = fun(*args, **kwargs)
+        return [x for x in jax.tree.leaves((result, call)) if isinstance(x, jax.core.Tracer)]
+
+    return jax.make_jaxpr(flat)(*arrays.values()), list(arrays.values())
+
+
+def _unbound(fun: Any, args: Any) -> tuple[Any, Any]:
+    """A method's object may have state, so it has to be among the arguments."""
+    return (fun.__func__, (fun.__self__, *args)) if isinstance(fun, types.MethodType) else (fun, args)
