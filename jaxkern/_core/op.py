@@ -124,6 +124,7 @@ def _backward(op: OpWithBackward, backend: Backend, dtypes: Any, saved: Any, cot
         return None if gradient is None or dtype is None else gradient.astype(dtype)
 
     cotangents = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)
+    saved = jax.tree.map(jnp.asarray, saved)  # A constant of a jaxpr comes back as a NumPy array.
     return (jax.tree.map(cast, op.backward(backend, saved, cotangents, dtypes), dtypes, is_leaf=lambda x: x is None),)
 
 

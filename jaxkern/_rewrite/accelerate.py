@@ -50,9 +50,11 @@ def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
 
 
 def _rewritten(thunk: Callable[[], Any], *, staged: bool, only_for_cuda: bool) -> Any:
-    jaxpr, arrays, results = tracing.trace(thunk)
-    fast = functools.partial(rewrite.run, jaxpr, [Facts()] * len(arrays), eager=not staged)
+    jaxpr, arrays, results = tracing.trace(thunk, eager=not staged)
+    as_written = jaxpr_as_fun(jaxpr)
+    if not (fast := rewrite.rewritten(jaxpr, [Facts()] * len(arrays), eager=not staged)):
+        return results(as_written(*arrays))
     with notes.scope("accelerate"):
         if only_for_cuda:  # Any other platform gets the program as it was written, to the bit.
-            return results(lax.platform_dependent(*arrays, cuda=fast, default=jaxpr_as_fun(jaxpr)))
+            return results(lax.platform_dependent(*arrays, cuda=fast, default=as_written))
         return results(fast(*arrays))

@@ -179,6 +179,4 @@ def is_row_product(node: Node) -> bool:
 
 def also_used(user: Node) -> str:
     """The reason to give for a leak."""
-    if "jvp(" in str(user.source and user.source.name_stack):
-        return "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
     return "an intermediate is also " + ("returned" if user.name == "end" else f"used by {user.eqn.primitive.name}")

@@ -19,6 +19,7 @@ from jaxkern._rewrite.report import Entry, Report
 
 _SCOPES = re.compile(re.escape(notes.SCOPE) + r"([\w ]+)")
 _NOT_ACCELERATED = "it is plain jnp outside jaxkern.accelerate; apply that to the loss, before grad"
+_OWN_RULE = "it is inside a function with a derivative rule of its own, which accelerate leaves alone"
 _GATHERED = "its rows are split over devices and will be gathered; shard another axis, or use an Explicit mesh"
 _NOT_DONATED = "parameters or optimizer state are not donated, so XLA copies them first; set jit's donate_argnums"
 
@@ -61,12 +62,13 @@ class _Place(NamedTuple):
     line: str
     times: int
     in_jit: bool
+    refusal: str | None = _NOT_ACCELERATED  # Why plain jnp stays as it is here. None if notes already say so.
 
 
 def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[tuple[Any, int]]:
     """Yields `(op, kernel, reason, source)` and a count, for the forward pass alone."""
-    program = graph.Graph(jaxpr, known, graph.is_small, refusal=_NOT_ACCELERATED)
-    if notes.SCOPE not in place.scopes:
+    program = graph.Graph(jaxpr, known, graph.is_small, refusal=place.refusal)
+    if place.refusal:
         rewrite.apply(program, rewrite.FINDERS)
     for node in program.nodes():
         scopes = f"{place.scopes}/{node.source.name_stack}"
@@ -82,6 +84,11 @@ def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[tuple
                 yield (_SCOPES.findall(scopes)[-1], True, _remarks(node, call, scopes), here.line), here.times
         else:
             here = here._replace(times=here.times * (node.params["length"] if node.eqn.primitive.name == "scan" else 1))
+            innermost = _SCOPES.findall(scopes)[-1:]
+            if node.eqn.primitive.name in ("custom_vjp_call", "custom_jvp_call") and innermost in ([], ["accelerate"]):
+                here = here._replace(refusal=_OWN_RULE)
+            elif node.name == "settled":
+                here = here._replace(refusal=None)
             for body, inner in _bodies(node, place.in_jit):
                 yield from _walk(body, inner, here._replace(in_jit=place.in_jit or node.eqn.primitive.name == "jit"))
 
@@ -106,7 +113,7 @@ def _bodies(node: Node, in_jit: bool) -> list[tuple[Jaxpr, list[Facts]]]:
 
 def _remarks(node: Node, call: Any, scopes: str) -> str:
     """What there is to say of a call that runs on its kernel."""
-    remarks = ["found by accelerate"] if "accelerate" in _SCOPES.findall(scopes) else []
+    remarks = ["placed by accelerate"] if graph.PLACED in _SCOPES.findall(scopes) else []
     first = call.axes([x.aval for x in node.inputs]).operands[0]
     if first and is_whole(first[-1]) and facts.split(node.inputs[0]):
         remarks.append(_GATHERED)

@@ -64,7 +64,7 @@ def interleaved(value: Value, depth: int = _DEPTH) -> bool | None:
     width, node = value.shape[-1] if value.shape else 1, value.node
     if not isinstance(width, int) or width % 2 or width > MAX_WIDTH or not depth:
         return None
-    if np.ndim(value.constant):
+    if np.ndim(value.constant) and isinstance(value.dtype, np.dtype):
         table = array(value)
         halves = {False: np.split(table, 2, axis=-1), True: (table[..., ::2], table[..., 1::2])}
         return next((kind for kind, (a, b) in halves.items() if np.array_equal(a, b)), None)

@@ -23,6 +23,7 @@ from jaxkern._core.primitive import kernel_p
 from jaxkern._rewrite import facts, sources
 from jaxkern._rewrite.nodes import Facts, Mismatch, Node, Value
 
+PLACED = "placed"  # The scope of a kernel that a pattern has put in.
 _SUBSTANTIAL = {"dot_general", "conv_general_dilated", "scan", "while", kernel_p.name}
 
 
@@ -39,6 +40,7 @@ class Graph:
         self, jaxpr: Jaxpr, known: Sequence[Facts], inline: Callable[[JaxprEqn], bool], refusal: str | None = None
     ) -> None:
         self.refusal, self._inline, self._positions = refusal, inline, itertools.count()
+        self.changed = False
         self._nodes: list[Node] = []
         self.inputs = [
             Value(aval, constant=None if each.number is None else np.asarray(each.number, aval.dtype), facts=each)
@@ -86,7 +88,7 @@ class Graph:
             raise Mismatch("its shardings on the Explicit mesh do not carry over to the kernel") from error
         if list(map(_type, jaxpr.out_avals)) != [_type(value.aval) for value in old]:
             raise Mismatch("the kernel's result would have another type")
-        first = len(self._nodes)
+        self.changed, first = True, len(self._nodes)
         position = max(x.node.position for x in (*old, *leaves) if x.node)
         new = self._add(jaxpr, leaves, source=at.source, position=position)
         for before, after in zip(old, new, strict=True):
@@ -115,6 +117,8 @@ class Graph:
             if name == "jit" and self._inline(eqn):
                 inner = eqn.params["jaxpr"]
                 results = self._add(inner, arguments, sources.of_call(own, inner), position)
+            elif eqn.primitive.name == "reshard" and arguments[0].aval == eqn.outvars[0].aval:
+                results = arguments
             else:
                 node = Node(
                     eqn, name, own, arguments, next(self._positions) if position is None else position, call=call
@@ -147,7 +151,9 @@ class Graph:
             value = pending.pop()
             if value.node and value.node.position >= start and value not in seen:
                 if value in old or (value.node.has_effects and value.node.position > start):
-                    raise Mismatch("an operand is ready only after a result is needed")
+                    raise Mismatch(
+                        "the kernel would read an array that depends on its own result, or on a later effect"
+                    )
                 seen.add(value)
                 pending += value.node.inputs
 
@@ -156,11 +162,15 @@ def kernel(op: Op, name: str, operands: Any, backend: Any = None) -> Any:
     """`op.apply`, for a replacement. Raises `Mismatch` where the op would not take its kernel."""
     if reason := backends.why_not(backend, **op.objections(operands)):
         raise Mismatch(reason)
-    return op.apply(name, operands, backend)
+    with notes.scope(PLACED):
+        return op.apply(name, operands, backend)
 
 
-def run(nodes: Iterable[Node], arrays: dict[Value, Any], bind: Callable[[Node, list[Any]], Any] | None = None) -> Any:
-    """Evaluates nodes in the current trace, given the arrays of their inputs. Returns a function that reads a value."""
+def run(nodes: Iterable[Node], arrays: dict[Value, Any], calls: dict[Node, Callable[..., Any]] | None = None) -> Any:
+    """Evaluates nodes in the current trace, given the arrays of their inputs. Returns a function that reads a value.
+
+    `calls` evaluate some of the nodes in another way.
+    """
 
     def read(value: Value) -> Any:
         return arrays.get(value, value.constant)
@@ -169,7 +179,7 @@ def run(nodes: Iterable[Node], arrays: dict[Value, Any], bind: Callable[[Node, l
         names = source_info_util.current_name_stack() + node.source.name_stack
         with source_info_util.user_context(node.source.traceback, name_stack=names), node.eqn.ctx.manager:
             inputs = list(map(read, node.inputs))
-            results = bind(node, inputs) if bind else rebind(node, inputs, node.params)
+            results = calls[node](*inputs) if calls and node in calls else rebind(node, inputs, node.params)
             for value, result in zip(node.outputs, results, strict=True):
                 arrays[value] = functools.reduce(notes.mark, value.notes, result)
     return read

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax.extend.core import JaxprEqn
 from jax.extend.source_info_util import SourceInfo
 
@@ -70,7 +71,7 @@ class Node:
     """An equation. Its own variables mean nothing here: `inputs` and `outputs` take their place."""
 
     eqn: JaxprEqn
-    name: str  # The primitive's. "op" is a call of one of our ops, and "settled" anything that must stay as it is.
+    name: str  # The primitive's. Or "op" for a call of our own ops, "settled" for their other equations, or "end".
     source: SourceInfo
     inputs: list[Value]
     position: int  # No lower than that of any node that it depends on.
@@ -80,7 +81,7 @@ class Node:
 
     @property
     def params(self) -> dict[str, Any]:
-        return self.eqn.params
+        return self.eqn.params if self.eqn else {}
 
     @property
     def output(self) -> Value:
@@ -158,7 +159,8 @@ def same(a: Value, b: Value, *, depth: int = 8) -> bool:
     if a.aval != b.aval or not depth:
         return False
     if not a.node or not b.node:
-        return all(x.constant is not None and not x.shape for x in (a, b)) and bool(a.constant == b.constant)
+        known = a.constant is not None and b.constant is not None and isinstance(a.dtype, np.dtype)
+        return known and np.array_equal(a.constant, b.constant)
     return (
         (a.node.eqn.primitive, a.node.outputs.index(a)) == (b.node.eqn.primitive, b.node.outputs.index(b))
         and (a.node is b.node or (a.node.params == b.node.params and not a.node.eqn.effects))

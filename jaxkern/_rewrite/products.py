@@ -55,7 +55,7 @@ class Product(NamedTuple):
         return self.dot.inputs, self.bias
 
     def with_columns(self, inputs: Any, change: Callable[[jax.Array, int], jax.Array]) -> jax.Array:
-        """The product of arrays like `inputs`, after `change(array, axis)` of the columns of the matrix and the bias."""
+        """The product of arrays like `inputs`, after `change(array, axis)` of the matrix's and bias's columns."""
         operands, bias = inputs
         operands = [change(x, self.axis) if i == self.side else x for i, x in enumerate(operands)]
         (y,) = rebind(self.dot, operands, self.dot.params)

@@ -1,8 +1,7 @@
 """Runs a jaxpr with the patterns applied, to it and to the jaxprs inside it."""
 
-import functools
 import weakref
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -17,9 +16,10 @@ from jaxkern._rewrite.patterns import activation, logits, loss, norm, norm_rope,
 # Those that find an op in plain jnp come before those that fuse around one.
 FINDERS = (norm, loss, packed, rope)
 PATTERNS = (*FINDERS, residual, norm_rope, logits, activation, siblings)
+_DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
 
 # jit hands out one jaxpr for equal calls. Its rewrite must be one too, or each call would be compiled anew.
-_rewritten: weakref.WeakKeyDictionary[Jaxpr, dict[Any, Jaxpr]] = weakref.WeakKeyDictionary()
+_versions: weakref.WeakKeyDictionary[Jaxpr, dict[Any, Jaxpr | None]] = weakref.WeakKeyDictionary()
 
 
 def apply(program: graph.Graph, patterns: Sequence[Any]) -> None:
@@ -34,11 +34,14 @@ def apply(program: graph.Graph, patterns: Sequence[Any]) -> None:
             except Mismatch:
                 pass
             except NearMiss as miss:
-                node.output.notes.append(notes.Note(*miss.args))
+                (op, reason), is_differentiated = miss.args, "jvp(" in str(node.source.name_stack)
+                node.output.notes.append(notes.Note(op, _DIFFERENTIATED if is_differentiated else reason))
 
 
-def run(jaxpr: Jaxpr, known: Sequence[Facts], *arrays: Any, eager: bool = False, recomputed: bool = False) -> list[Any]:
-    """Evaluates the rewritten jaxpr in the current trace.
+def rewritten(
+    jaxpr: Jaxpr, known: Sequence[Facts], *, eager: bool = False, recomputed: bool = False
+) -> Callable[..., list[Any]] | None:
+    """The function that evaluates the jaxpr with the patterns applied, or None if they change nothing.
 
     Args:
         eager: No jit encloses it, so a large jit inside it must stay one compiled program.
@@ -46,15 +49,21 @@ def run(jaxpr: Jaxpr, known: Sequence[Facts], *arrays: Any, eager: bool = False,
     """
     program = graph.Graph(jaxpr, known, graph.is_small if eager else graph.is_plain)
     apply(program, [pattern for pattern in PATTERNS if not (recomputed and pattern is activation)])
-    bind = functools.partial(_bind, recomputed=recomputed)
-    read = graph.run(program.nodes(), dict(zip(program.inputs, arrays, strict=True)), bind)
-    return list(map(read, program.end.inputs))
+    nodes = program.nodes()
+    calls = {node: call for node in nodes if (call := _with_new_bodies(node, eager, recomputed))}
+
+    def run(*arrays: Any) -> list[Any]:
+        read = graph.run(nodes, dict(zip(program.inputs, arrays, strict=True)), calls)
+        return list(map(read, program.end.inputs))
+
+    return run if program.changed or calls or notes.explaining.value else None
 
 
-def bodies(node: Node) -> dict[str, list[tuple[Jaxpr, list[Facts]]]]:
+def bodies(node: Node, *, eager: bool = False) -> dict[str, list[tuple[Jaxpr, list[Facts]]]]:
     """For each parameter that holds jaxprs to look into, those with what is known of their arguments.
 
-    A function with a derivative rule of its own is not among them.
+    A function with a derivative rule of its own is not among them. An eager call tells a body nothing, or each
+    new argument would have it compiled anew.
     """
     name, params = node.eqn.primitive.name, node.params
 
@@ -62,7 +71,7 @@ def bodies(node: Node) -> dict[str, list[tuple[Jaxpr, list[Facts]]]]:
         """`fixed` are its first arguments. The others change from one call to the next."""
         known = [
             facts.about(x) if x.shape == getattr(aval, "shape", ()) else Facts()
-            for x, aval in zip(fixed, jaxpr.in_avals, strict=False)
+            for x, aval in zip(() if eager else fixed, jaxpr.in_avals, strict=False)
         ]
         return jaxpr, known + [Facts()] * (len(jaxpr.in_avals) - len(known))
 
@@ -78,26 +87,35 @@ def bodies(node: Node) -> dict[str, list[tuple[Jaxpr, list[Facts]]]]:
     return {"branches": [body(branch, node.inputs[1:]) for branch in params["branches"]]} if name == "cond" else {}
 
 
-def _bind(node: Node, arrays: list[Any], recomputed: bool) -> list[Any]:
+def _with_new_bodies(node: Node, eager: bool, recomputed: bool) -> Callable[..., list[Any]] | None:
+    """What evaluates a node with the jaxprs inside it rewritten, or None if they stay as they are."""
     params, recomputed = dict(node.params), recomputed or node.name == "remat2"
-    for key, each in ({} if node.name == "settled" else bodies(node)).items():
+    for key, each in ({} if node.name == "settled" else bodies(node, eager=eager)).items():
         if node.name == "shard_map":  # Its body can be traced only inside it.
-            body = functools.partial(run, *each[0], recomputed=recomputed)
-            specs: Any = {"in_specs": tuple(params["in_specs"]), "out_specs": list(params["out_specs"])}
-            axes = {"mesh": params["mesh"], "axis_names": params["newly_manual_axes"], "check_vma": params["check_vma"]}
-            return jax.shard_map(body, **specs, **axes)(*arrays)
-        jaxprs = tuple(_rewrite(*body, recomputed) for body in each)
-        params[key] = jaxprs if node.name == "cond" else jaxprs[0]
-    return graph.rebind(node, arrays, params)
+            return jax.shard_map(
+                lambda *arrays, body=each[0]: (rewritten(*body, recomputed=recomputed) or jaxpr_as_fun(body[0]))(
+                    *arrays
+                ),
+                in_specs=tuple(params["in_specs"]),
+                out_specs=list(params["out_specs"]),
+                mesh=params["mesh"],
+                axis_names=params["newly_manual_axes"],
+                check_vma=params["check_vma"],
+            )
+        new = [_rewritten_jaxpr(*body, recomputed) for body in each]
+        if any(new):
+            jaxprs = tuple(jaxpr or old for jaxpr, (old, _) in zip(new, each, strict=True))
+            params[key] = jaxprs if node.name == "cond" else jaxprs[0]
+            return lambda *arrays: graph.rebind(node, arrays, params)
+    return None
 
 
-def _rewrite(jaxpr: Jaxpr, known: list[Facts], recomputed: bool) -> Jaxpr:
-    versions, key = (
-        _rewritten.setdefault(jaxpr, {}),
-        (*known, recomputed, backend.requested(None), notes.explaining.value),
-    )
+def _rewritten_jaxpr(jaxpr: Jaxpr, known: list[Facts], recomputed: bool) -> Jaxpr | None:
+    versions = _versions.setdefault(jaxpr, {})
+    key = (*known, recomputed, backend.requested(None), notes.explaining.value)
     if key not in versions:
-        new = jax.make_jaxpr(functools.partial(run, jaxpr, known, recomputed=recomputed))(*jaxpr.in_avals)
+        run = rewritten(jaxpr, known, recomputed=recomputed)
+        new = jax.make_jaxpr(run)(*jaxpr.in_avals) if run else None
         # The body of a loop or a checkpoint may have no constants of its own, but a jit inside it may.
-        versions[key] = jax.make_jaxpr(jax.jit(jaxpr_as_fun(new)))(*jaxpr.in_avals) if new.consts else new
+        versions[key] = jax.make_jaxpr(jax.jit(jaxpr_as_fun(new)))(*jaxpr.in_avals) if new and new.consts else new
     return versions[key]

@@ -1,5 +1,6 @@
 """Traces a function of any arguments, such as static ones and modules with state."""
 
+import functools
 import sys
 import types
 from collections.abc import Callable
@@ -18,8 +19,11 @@ class Traced(NamedTuple):
     results: Callable[[list[Any]], Any]  # Puts its results back among those that are not arrays.
 
 
-def trace(thunk: Callable[[], Any]) -> Traced:
-    """Traces a function of no arguments. What it closes over is left as it is, so nothing has to be declared static."""
+def trace(thunk: Callable[[], Any], *, eager: bool) -> Traced:
+    """Traces a function of no arguments. What it closes over is left as it is, so nothing has to be declared static.
+
+    In an eager call, arrays on a device are data rather than constants, and become arguments as tracers do.
+    """
     others: list[Any] = []
     trees = []
 
@@ -35,7 +39,7 @@ def trace(thunk: Callable[[], Any]) -> Traced:
 
     jaxpr = jax.make_jaxpr(flat)()
     closed_over = dict(zip(jaxpr.constvars, jaxpr.consts, strict=True))
-    traced = {var: x for var, x in closed_over.items() if isinstance(x, jax.core.Tracer)}
+    traced = {var: x for var, x in closed_over.items() if isinstance(x, jax.Array if eager else jax.core.Tracer)}
     known = {var: x for var, x in closed_over.items() if var not in traced}
     jaxpr = jaxpr.replace(constvars=list(known), consts=list(known.values()), invars=list(traced))
     return Traced(jaxpr, list(traced.values()), results)
@@ -43,9 +47,8 @@ def trace(thunk: Callable[[], Any]) -> Traced:
 
 def with_state(transform: Callable[[Callable[[], Any]], Any], fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
     """`transform(lambda: fun(*args, **kwargs))`, where `fun` may change the nnx objects that it is or is given."""
-    fun, args = _unbound(fun, args)
-    nnx, call = sys.modules.get("flax.nnx"), (fun, args, kwargs)
-    if not nnx or not any(map(nnx.graph.is_graph_node, jax.tree.leaves(call, is_leaf=nnx.graph.is_graph_node))):
+    fun, args, kwargs = _unbound(fun, args, kwargs)
+    if not (nnx := sys.modules.get("flax.nnx")):
         return transform(lambda: fun(*args, **kwargs))
 
     def objects(tree: Any) -> list[Any]:
@@ -53,17 +56,26 @@ def with_state(transform: Callable[[Callable[[], Any]], Any], fun: Callable[...,
 
     def on_copies() -> Any:
         fun, args, kwargs = copies = nnx.from_tree(frozen, ctxtag=_TAG, is_inner=True)
+        before = [(each, *jax.tree.flatten(nnx.split(each))) for each in objects(copies)]
         result = fun(*args, **kwargs)
-        return nnx.to_tree((objects(copies), result), ctxtag=_TAG)
+        # One that is only read may belong to an outer trace, which flax would not let us write to.
+        changed = [each for each, leaves, tree in before if _differs(nnx.split(each), leaves, tree)]
+        return nnx.to_tree((changed, result), ctxtag=_TAG)
 
-    with nnx.update_context(_TAG):
-        frozen = nnx.to_tree(call, ctxtag=_TAG)
-        return nnx.from_tree(transform(on_copies), ctxtag=_TAG, is_inner=False)[1]
+    try:
+        if not objects((fun, args, kwargs)):
+            return transform(lambda: fun(*args, **kwargs))
+        with nnx.update_context(_TAG):
+            frozen = nnx.to_tree((fun, args, kwargs), ctxtag=_TAG)
+            return nnx.from_tree(transform(on_copies), ctxtag=_TAG, is_inner=False)[1]
+    except sys.modules["flax.errors"].TraceContextError as error:
+        error.add_note("jaxkern.accelerate traces its function: pass a module that changes as an argument of it.")
+        raise
 
 
 def trace_abstractly(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jaxpr, list[Any]]:
     """The jaxpr of a call on copies of its arguments, and the arrays and `ShapeDtypeStruct`s among those."""
-    fun, args = _unbound(fun, args)
+    fun, args, kwargs = _unbound(fun, args, kwargs)
     nnx = sys.modules.get("flax.nnx")
     leaves, tree = jax.tree.flatten(nnx.to_tree((fun, args, kwargs)) if nnx else (fun, args, kwargs))
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
@@ -78,6 +90,13 @@ def trace_abstractly(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[J
     return jax.make_jaxpr(flat)(*arrays.values()), list(arrays.values())
 
 
-def _unbound(fun: Any, args: Any) -> tuple[Any, Any]:
-    """A method's object may have state, so it has to be among the arguments."""
-    return (fun.__func__, (fun.__self__, *args)) if isinstance(fun, types.MethodType) else (fun, args)
+def _differs(state: Any, old_leaves: list[Any], old_tree: Any) -> bool:
+    leaves, tree = jax.tree.flatten(state)
+    return tree != old_tree or any(new is not old for new, old in zip(leaves, old_leaves, strict=True))
+
+
+def _unbound(fun: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+    """What a method or a partial is bound to may have state, so it has to be among the arguments."""
+    if type(fun) is functools.partial:
+        return _unbound(fun.func, (*fun.args, *args), fun.keywords | kwargs)
+    return (fun.__func__, (fun.__self__, *args), kwargs) if isinstance(fun, types.MethodType) else (fun, args, kwargs)

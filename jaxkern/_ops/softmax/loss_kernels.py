@@ -91,9 +91,10 @@ class CrossEntropy(OpWithBackward):
         return BackwardOperands(operands.logits, operands.classes, PerRow(operands.labels, results.largest))
 
     def backward(self, backend: Backend, saved: BackwardOperands, cotangents: Statistics, dtypes: Operands) -> Operands:
-        # The largest logit is only a shift. A label_smoothing of 1 leaves the picked one unused.
-        dpicked = jnp.zeros_like(cotangents.total) if cotangents.picked is None else cotangents.picked
-        per_row = saved.per_row._replace(dtotal=cotangents.total, dpicked=dpicked, dlogit_sum=cotangents.logit_sum)
+        # The largest logit is only a shift. The caller may leave any of the others unused.
+        used = cotangents.total, cotangents.picked
+        dtotal, dpicked = (jnp.zeros_like(saved.per_row.largest) if each is None else each for each in used)
+        per_row = saved.per_row._replace(dtotal=dtotal, dpicked=dpicked, dlogit_sum=cotangents.logit_sum)
         dlogits = CrossEntropyBackward(self.loss)(backend, saved._replace(per_row=per_row))
         return Operands(logits=dlogits, labels=None, classes=None)
 

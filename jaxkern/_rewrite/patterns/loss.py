@@ -21,6 +21,8 @@ from jaxkern._rewrite.polynomial import ZERO, Polynomial
 _NAMES = ("logsumexp", "picked", "logit sum", "has class", "largest", "log total", "below largest")
 LOGSUMEXP, PICKED, LOGIT_SUM, HAS_CLASS, LARGEST, LOG_TOTAL, BELOW_LARGEST = (Quantity(name, True) for name in _NAMES)
 ONE_HOT = Polynomial.of(Quantity("one-hot", per_row=False))
+_COMPLETE = "it is complete"  # What the program does from there on is left to it.
+_OF_LOSS = ("gather", "mul", "reduce_sum")
 
 
 class LossAlgebra(RowAlgebra):
@@ -46,14 +48,16 @@ class LossAlgebra(RowAlgebra):
 
     def argument(self, value: Value, result: Value) -> Polynomial:
         if value in self.finishes:
-            raise Mismatch("it is complete")
+            raise Mismatch(_COMPLETE)
         one_for_each_class = value not in self.known and self.is_full(result) and value.shape == result.shape
         if one_for_each_class and (target := labels.target(value)):
             self._use(target.labels)
             return ONE_HOT * (target.on - target.off) + target.off
+        if one_for_each_class and (product := value.made_by("mul")) and any(map(labels.target, product.inputs)):
+            return self.argument(product.inputs[0], result) * self.argument(product.inputs[1], result)
         is_new = value not in self.known and unbroadcast(value)[0] not in self.operands.values()
         if is_new and not self.is_full(result):
-            raise Mismatch("it is complete")
+            raise Mismatch(_COMPLETE)
         return super().argument(value, result)
 
     def rule(self, node: Node) -> Polynomial:
@@ -61,7 +65,7 @@ class LossAlgebra(RowAlgebra):
         if first in self.finishes or (
             name in ("mul", "div", "square", "integer_pow") and not self.is_full(node.output)
         ):
-            raise Mismatch("it is complete")
+            raise Mismatch(_COMPLETE)
         if name in ("gather", "dynamic_slice") and first in self.known and self.is_full(first):
             pick = labels.pick(node)
             groups = self.known[first].grouped(lambda quantity: not quantity.per_row)
@@ -110,9 +114,9 @@ def _replace(graph: Graph, algebra: LossAlgebra, exp: Node) -> None:
     results = [v for v in results if known[v].quantities <= {*statistics, HAS_CLASS, *algebra.operands}]
     used = set().union(*(known[value].quantities for value in results))
     if LOGSUMEXP not in used or PICKED not in used or algebra.labels is None:
-        blocked = (why for node, why in algebra.failures.items() if node.name in ("gather", "mul", "reduce_sum"))
-        reasons = [why for why in blocked if why != "it is complete"]
-        raise Mismatch(next(iter(reasons), "no logit is picked by an integer label or a one-hot of it"))
+        stopped = {node: why for node, why in algebra.failures.items() if why != _COMPLETE and node.name != "end"}
+        reasons = (why for node, why in stopped.items() if node.name in _OF_LOSS or _reads_logsumexp(algebra, node))
+        raise Mismatch(next(reasons, "no logit is picked by an integer label or a one-hot of it"))
     if leak := algebra.leaks(results):
         raise Mismatch(also_used(leak))
     operands = algebra.operands_of(known[value] for value in results)
@@ -139,6 +143,10 @@ def _replace(graph: Graph, algebra: LossAlgebra, exp: Node) -> None:
         return list(map(value_of, results))
 
     graph.replace(results, replacement, x, algebra.labels, list(operands.values()), at=exp)
+
+
+def _reads_logsumexp(algebra: LossAlgebra, node: Node) -> bool:
+    return any(LOGSUMEXP in algebra.known.get(value, ZERO).quantities for value in node.inputs)
 
 
 def _around_largest(form: Polynomial) -> Polynomial:

@@ -137,10 +137,9 @@ def _results(algebra: NormAlgebra, spread: Spread) -> tuple[list[Value], Polynom
         if value.shape == algebra.x.shape and scale.terms and form.equals(normalised * scale + bias):
             forms[value] = scale, bias
     if not forms:
+        stopped = (node for node in algebra.failures if node.name != "end")
         after = (
-            why
-            for node, why in algebra.failures.items()
-            if any(_spreads(algebra.known.get(x, ZERO)) for x in node.inputs)
+            algebra.failures[node] for node in stopped if any(_spreads(algebra.known.get(x, ZERO)) for x in node.inputs)
         )
         raise Mismatch(next(after, "the root does not divide the input whose squares it sums"))
     # Either the root is of a true mean, or something later makes up for it. Else this only looks like a norm.

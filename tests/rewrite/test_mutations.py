@@ -1,0 +1,103 @@
+"""Random changes to each pattern. Whether or not the result still matches, it must compute what it did."""
+
+import random
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxkern as jk
+from tests.rewrite.checks import assert_agree, both, kernels
+from tests.support import normal
+
+N = 8  # Every axis has this length, so that one can be taken for another.
+LABELS = np.random.default_rng(0).integers(-2, N + 2, (N, N), np.int32)
+
+
+class Mutator:
+    """Changes a few of the intermediates and constants that pass through it, the same ones on every run."""
+
+    def __init__(self, seed, rate):
+        self.random, self.rate, self.also_returned = random.Random(seed), rate, []
+
+    def pick(self, usual, *others):
+        return self.random.choice(others) if self.random.random() < self.rate else usual
+
+    def __call__(self, x):
+        return self.pick(
+            lambda x: x,
+            lax.stop_gradient,
+            lambda x: x * 1.25,
+            lambda x: x + 0.25,
+            lambda x: x * x,
+            lambda x: x * 2 - x,
+            lambda x: jnp.maximum(x, 0.0),
+            abs,
+            lambda x: jnp.flip(x, -1),
+            lambda x: jnp.swapaxes(x, 0, 1),
+            lambda x: jnp.swapaxes(x, 0, -1),
+            lambda x: x.reshape(x.shape[::-1]),
+            lambda x: jnp.broadcast_to(x[:1], x.shape),
+            lambda x: x.astype(jnp.float8_e4m3fn).astype(x.dtype),
+            lambda x: x * np.linspace(1, 2, N, dtype=np.float32),
+            lambda x: x + np.linspace(0, 1, N, dtype=np.float32)[:, None],
+            lambda x: self.also_returned.append(x) or x,
+        )(x)
+
+    def sum(self, x):
+        return self(x.sum(self.pick(-1, 0, 1, (1, 2)), keepdims=True))
+
+
+def rms_norm(m, x, other, scale):
+    root = m(lax.rsqrt(m(m(m.sum(m(m(x) * m.pick(x, other))) / m.pick(N, N - 1, 1)) + m.pick(0.1, 0, -0.01))))
+    return m(m(m.pick(x, other) * root) * m(m.pick(1, 0, 2) + scale))
+
+
+def layer_norm(m, x, other, scale):
+    total = m(x + m(other))
+    mean = m(m.sum(m(total)) / m.pick(N, N - 1))
+    spread = m.sum(m(m(total - m.pick(mean, 0.5)) ** m.pick(2, 4))) / m.pick(N, N - 1)
+    return m(m(m(m.pick(total, x) - mean) / m(jnp.sqrt(m(spread + 0.1)))) * scale + m(scale)), total
+
+
+def loss(m, x, other, scale):
+    logits = m(m.pick(3, 2) * m(jnp.tanh(m(m(x) / m.pick(3, 2)))))
+    shifted = m(logits - m(lax.stop_gradient(logits.max(m.pick(-1, 0), keepdims=True))))
+    log_p = m(m.pick(shifted, logits) - m(jnp.log(m.sum(m(jnp.exp(m(shifted)))))))
+    if m.random.random() < 0.5:
+        return m(jnp.take_along_axis(log_p, LABELS[..., None], m.pick(-1, 1), mode=m.pick("clip", "fill")))
+    return m.sum(m(log_p * m(jax.nn.one_hot(m.pick(LABELS, LABELS.T), N, axis=m.pick(-1, 0, 1)))))
+
+
+def rope(m, x, other, scale):
+    angles = jnp.concatenate([other[0, :, :4], m.pick(other[0, :, :4], other[1, :, :4], other[0, :, 4:])], -1)
+    x = m.pick(x, jk.rms_norm(x, scale), jk.layer_norm(x, scale, scale))
+    first, second = x[..., :4], m.pick(x, other)[..., 4:]
+    partner = jnp.concatenate(m.pick([-second, first], [second, -first], [second, first], [-first, second]), -1)
+    turned = m(m(x) * m(jnp.cos(m(angles))[None])), m(m(partner) * m(jnp.sin(angles)[None]))
+    return m(m.pick(jnp.add, jnp.subtract)(*turned))
+
+
+def check(pattern, seed, rate):
+    """Returns whether it was still found."""
+
+    def f(*args):
+        mutator = Mutator(seed, rate)
+        return pattern(mutator, *args), mutator.also_returned
+
+    args = normal(seed, (N, N, N)) + 0.5, normal(seed + 1, (N, N, N)), normal(seed + 2, N)
+    try:
+        jax.eval_shape(f, *args)
+    except (TypeError, ValueError):  # The changes left shapes that do not fit.
+        return False
+    assert_agree(*both(f, *args), 2e-5)
+    return bool(kernels(jk.accelerate(f), *args))
+
+
+@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, loss, rope])
+def test_mutants_keep_their_meaning(pattern):
+    assert check(pattern, 0, rate=0)
+    found = [check(pattern, seed, rate=0.12) for seed in range(24)]
+    assert 3 <= sum(found) <= 21

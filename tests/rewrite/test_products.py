@@ -1,0 +1,89 @@
+"""What `accelerate` does around matrix products, which involves no kernel."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from jaxkern import optim
+from tests.rewrite.checks import assert_accelerates, changes
+from tests.support import BF16, normal
+
+X, UP, GATE, DOWN = normal(0, (2, 4, 16)), normal(1, (16, 128)) / 4, normal(2, (16, 128)) / 4, normal(3, (128, 16))
+PACKED, BIAS = normal(4, (16, 384)) / 4, normal(5, 384)
+
+
+def swiglu(x, gate, up, down):
+    return (jax.nn.silu(x @ gate) * (x @ up)) @ down
+
+
+def gelu(x, gate, up, down):
+    return jax.nn.gelu(x @ up + gate[0]) @ down
+
+
+def saved_hidden_arrays(f, *args):
+    pullback = jax.eval_shape(lambda *args: jax.vjp(f, *args)[1], *args)
+    return sum(x.shape[-3:] == (2, 4, 128) for x in jax.tree.leaves(pullback))
+
+
+@pytest.mark.parametrize(("mlp", "saved"), [(swiglu, 3), (gelu, 2)])
+def test_an_activation_saves_only_its_inputs_and_its_result(mlp, saved):
+    args = X, GATE, UP, DOWN
+    assert_accelerates(mlp, *args, finds={})
+    assert saved_hidden_arrays(jk.accelerate(mlp), *args) == saved < saved_hidden_arrays(mlp, *args)
+
+
+def test_a_checkpointed_layer_gets_no_second_checkpoint():
+    assert "recomputed" not in changes(jk.accelerate(jax.checkpoint(swiglu)), X, GATE, UP, DOWN)
+
+
+def test_dropout_after_an_activation_keeps_its_mask():
+    def mlp(x, up, down):
+        return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, (2, 4, 128)), jax.nn.gelu(x @ up), 0) @ down
+
+    assert_accelerates(mlp, X, UP, DOWN, finds={})
+
+
+def test_products_of_one_array_are_kept_apart_and_a_scan_saves_it_once():
+    def stack(x, gate, up, down):
+        return jax.lax.scan(lambda x, _: (swiglu(jnp.sin(x), gate, up, down), None), x, length=3)[0]
+
+    def saved_inputs(f):
+        pullback = jax.eval_shape(lambda *args: jax.vjp(f, *args)[1], *args)
+        return sum(x.shape == (3, *X.shape) for x in jax.tree.leaves(pullback))
+
+    args = X, GATE, UP, DOWN / 8
+    assert "2 products of one array kept apart" in changes(jk.accelerate(stack), *args)
+    assert_accelerates(stack, *args, finds={})
+    assert saved_inputs(jk.accelerate(stack)) == saved_inputs(stack)
+
+
+@pytest.mark.parametrize(
+    "cut", [lambda y: jnp.split(y, 3, axis=-1), lambda y: (y[..., :128], y[..., 128:256], y[..., 256:])]
+)
+def test_a_packed_product_is_divided_where_a_kernel_needs_its_parts(cut):
+    def f(x, packed, bias):
+        q, k, v = cut(x @ packed + bias)
+        return jk.rms_norm(q) * k + v
+
+    assert "divided into 3" in changes(jk.accelerate(f), X, PACKED, BIAS)
+    assert_accelerates(f, X, PACKED, BIAS, finds={"rms_norm": 1})
+
+
+def test_a_packed_product_stays_where_xla_fuses_its_slices():
+    assert not changes(jk.accelerate(lambda x, packed: sum(jnp.split(x @ packed, 3, axis=-1))), X, PACKED)
+
+
+def test_adam_reads_a_bfloat16_gradient_without_its_cast_to_float32():
+    tx = optim.adamw(1e-2, max_grad_norm=1.0)
+
+    def step(matrix, hide=lambda gradient: gradient):
+        gradient = jax.grad(lambda matrix: jnp.sin(X.astype(BF16) @ matrix.astype(BF16)).sum())(matrix)
+        return optim.step(tx, hide(gradient), tx.init(matrix), matrix)
+
+    text = jax.jit(step).trace(UP).lower(lowering_platforms=("cuda",)).as_text()
+    launches = [line for line in text.splitlines() if "@mosaic_gpu_v2" in line]
+    assert launches and all("xbf16>" in line.rpartition(" : (")[2] for line in launches)
+    with_cast = jax.jit(lambda matrix: step(matrix, jax.lax.optimization_barrier))(UP)
+    jax.tree.map(lambda a, b: np.testing.assert_allclose(a, b, rtol=1e-6), jax.jit(step)(UP), with_cast)

@@ -1,0 +1,138 @@
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax import lax
+
+import jaxkern as jk
+from tests.rewrite.checks import assert_accelerates, assert_left_alone, kernels
+from tests.support import BF16, F32, normal
+
+X, SCALE = normal(0, (2, 6, 3, 32)), normal(1, 32)
+ANGLES = 3 * normal(2, (6, 1, 16))  # Not those of any theta.
+ROPE, FUSED = {"apply_rope": 1}, {"rms_norm_rope": 1}
+
+
+def join(*parts):
+    return jnp.concatenate(parts, axis=-1)
+
+
+def halves(x, angles):
+    (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
+    return join(a * cos - b * sin, b * cos + a * sin).astype(x.dtype)
+
+
+def rotate_half(x, angles):
+    return (x * jnp.cos(angles) + join(-x[..., 16:], x[..., :16]) * jnp.sin(angles)).astype(x.dtype)
+
+
+def pairs(x, angles):
+    a, b, cos, sin = x[..., ::2], x[..., 1::2], jnp.cos(angles), jnp.sin(angles)
+    return jnp.stack([a * cos - b * sin, a * sin + b * cos], axis=-1).reshape(x.shape)
+
+
+def every_two(x, angles):
+    angles, partner = jnp.repeat(angles, 2, axis=-1), jnp.stack([-x[..., 1::2], x[..., ::2]], axis=-1)
+    return x * jnp.cos(angles) + partner.reshape(x.shape) * jnp.sin(angles)
+
+
+def complex_numbers(x, angles):
+    two = x.reshape(*x.shape[:-1], -1, 2)
+    turned = lax.complex(two[..., 0], two[..., 1]) * jnp.exp(1j * angles)
+    return jnp.stack([turned.real, turned.imag], axis=-1).reshape(x.shape)
+
+
+def backwards(x, angles):
+    (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(angles), jnp.sin(angles)
+    return join(a * cos + b * sin, b * cos - a * sin)
+
+
+SPELLINGS = {
+    "halves": halves,
+    "rotate_half, joined": lambda x, a: rotate_half(x, join(a, a)),
+    "rotate_half, tiled": lambda x, a: rotate_half(x, jnp.tile(a, 2)),
+    "rotate_half, constant": lambda x, a: rotate_half(x, np.tile(ANGLES, 2)),
+    "pairs": pairs,
+    "every two": every_two,
+    "complex": complex_numbers,
+    "backwards": backwards,
+    "partial": lambda x, a: join(halves(x[..., :16], a[..., :8]), x[..., 16:]),
+    "for each example": lambda x, a: halves(x, a * jnp.arange(1, 3)[:, None, None, None]),
+    "for each head": lambda x, a: halves(x, a * jnp.arange(1, 4)[:, None]),
+    "heads first": lambda x, a: halves(x.reshape(2, 3, 6, 32), a[:, 0]),
+    "vmapped": lambda x, a: jax.vmap(halves, (0, None))(x, a),
+}
+
+
+@pytest.mark.parametrize("name", SPELLINGS)
+def test_however_spelled_with_the_models_own_angles(name):
+    assert_accelerates(SPELLINGS[name], X, ANGLES, finds=ROPE)
+
+
+def head_norm(x, scale):
+    return nn.RMSNorm(dtype=x.dtype).apply({"params": {"scale": scale}}, x)
+
+
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize("norm", [head_norm, jk.rms_norm], ids=["flax", "ours"])
+@pytest.mark.parametrize("rope", [halves, lambda x, _: jk.rope(x)], ids=["jnp", "ours"])
+def test_a_head_norm_before_it(kernel, norm, rope, dtype):
+    assert_accelerates(lambda x, scale: rope(norm(x, scale), ANGLES), X.astype(dtype), SCALE, finds=FUSED)
+
+
+@pytest.mark.parametrize("name", ["pairs", "backwards", "partial", "for each example"])
+def test_a_head_norm_and_learned_angles(name):
+    assert_accelerates(lambda x, scale, a: SPELLINGS[name](head_norm(x, scale), a), X, SCALE, ANGLES, finds=FUSED)
+
+
+def test_a_norm_over_all_heads_is_not_a_head_norm():
+    def f(x):
+        return halves(jk.rms_norm(x.reshape(2, 6, 96)).reshape(x.shape), ANGLES)
+
+    assert_accelerates(f, X, finds={"rms_norm": 1} | ROPE)
+
+
+def test_a_head_norm_that_is_also_returned_stays_apart():
+    assert_accelerates(lambda x, s: (halves(y := head_norm(x, s), ANGLES), y), X, SCALE, finds={"rms_norm": 1} | ROPE)
+
+
+def wrong_sign(x):
+    (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(ANGLES), jnp.sin(ANGLES)
+    return join(a * cos + b * sin, b * cos + a * sin)
+
+
+def leaks(x):
+    (a, b), cos, sin = jnp.split(x, 2, axis=-1), jnp.cos(ANGLES), jnp.sin(ANGLES)
+    return join((part := a * cos) - b * sin, b * cos + a * sin), part
+
+
+NEAR_MISSES = {
+    "share a cosine": lambda x: rotate_half(x, join(ANGLES, 2 * ANGLES)),
+    "and a sine": wrong_sign,
+    "also returned": leaks,
+    "XLA fuses it": lambda x: halves(jnp.tanh(x), ANGLES),
+}
+
+
+@pytest.mark.parametrize("reason", NEAR_MISSES)
+def test_a_near_miss_is_left_and_explained(reason):
+    assert_left_alone(NEAR_MISSES[reason], X, because=reason)
+
+
+def test_tables_that_repeat_are_known_inside_a_scan():
+    def stack(x, angles):
+        doubled = join(angles, angles)
+        return lax.scan(jax.checkpoint(lambda x, _: (rotate_half(x, doubled), None)), x, length=3)[0]
+
+    assert_accelerates(stack, X, ANGLES, finds={"apply_rope": 3})
+
+
+def test_a_carried_table_is_not_assumed_to_repeat():
+    def stack(x, angles):
+        def step(carry, _):
+            return (rotate_half(*carry), carry[1] * jnp.arange(32)), None
+
+        return lax.scan(step, (x, join(angles, angles)), length=2)[0][0]
+
+    assert not kernels(jk.accelerate(stack), X, ANGLES)
