@@ -18,7 +18,7 @@ import jax
 import jax.numpy as jnp
 
 from benchmarks import harness, report, saved
-from benchmarks.train_step import COMPILER_OPTIONS
+from benchmarks.steps import COMPILER_OPTIONS
 from examples import train
 
 STEPS = 500

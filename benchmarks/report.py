@@ -91,11 +91,21 @@ def step_tables(run: Run) -> str:
             totals.append(
                 [f"{model}, {way}", f"{each['ms']:.1f}", f"{gain:.2f}x", f"{peak:.1f}", f"{each['compile_s']:.0f}"]
             )
-            times = [f"{ms:.1f}" for ms in each["ms_by_kind"].values()]
-            parts.append([f"{model}, {way}", *times, *(f"{each[key]:g}" for key in _LAUNCHES)])
+            if "ms_by_kind" in each:  # PyTorch's step is not traced.
+                times = [f"{ms:.1f}" for ms in each["ms_by_kind"].values()]
+                parts.append([f"{model}, {way}", *times, *(f"{each[key]:g}" for key in _LAUNCHES)])
     header = ["train step", "wall ms", "speed", "peak memory, GB", "compile, s"]
     kinds = [f"{kind}, ms" for kind in tracing.KINDS]
     return table(header, totals) + "\n\n" + table(["in one step", *kinds, *_LAUNCHES.values()], parts)
+
+
+def rewrite_table(run: Run) -> str:
+    def row(layers: str, each: Run) -> list[str]:
+        extra = each["accelerate"] - each["stock"]
+        return [layers, f"{each['stock']:.2f}", f"{each['accelerate']:.2f}", f"{extra / int(layers) * 1e3:.0f}"]
+
+    header = ["layers", "stock, s", "accelerate, s", "more for each layer, ms"]
+    return table(header, (row(*each) for each in run["seconds"].items()))
 
 
 def curve_table(run: Run) -> str:
@@ -129,6 +139,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "offload": offload_table,
             "memory": memory_table,
             "steps": step_tables,
+            "rewrite": rewrite_table,
             "curves": curve_table,
         }
         texts = [special[part](runs[name]) if part in special else op_table(runs[name], part) for part in parts]

@@ -1,60 +1,65 @@
-"""Whole train steps, on stock flax and optax and on jaxkern: `python -m benchmarks.train_step`."""
+"""Whole train steps of six ordinary models, stock and with `accelerate`: `python -m benchmarks.train_step`."""
 
 import argparse
+import functools
 import json
+import math
 import pathlib
-import time
-from collections.abc import Callable
 from typing import Any
 
 import jax
-import numpy as np
+import optax
+from flax.training import train_state
 
-from benchmarks import harness, report, saved, tracing
-from benchmarks.models import MODELS, WAYS, Kit
+import jaxkern as jk
+import jaxkern.linen
+from benchmarks import by_hand, harness, ordinary, report, saved, steps
+from benchmarks.case import installed
+from jaxkern import optim
 
-# Both sides use cuBLAS for every product, as is usual on Hopper: it also compiles several times faster.
-COMPILER_OPTIONS: dict[str, Any] = {"xla_gpu_enable_triton_gemm": False}
-# XLA merges the q, k and v products into one, and must then copy slices out of it for any kernel but its own.
-UNMERGED = {"xla_gpu_dot_merger_threshold_mb": 0}
-# Tuning the products on a vocabulary this large, in several processes at once, does not fit in the GPU's memory.
-UNTUNED_ABOVE, UNTUNED = 100_000, {"xla_gpu_autotune_level": 0}
-PROFILED_STEPS = 4
+HAND_TUNED = {"Qwen3-0.6B": "Qwen3-0.6B", "GPT-2 124M": "GPT-2, 50257 with padded logits"}  # Their names in `by_hand`.
+SAME_OPTIONS = ("stock", "accelerate")
 
 
-def prepare(name: str, way: Any, merge_products: bool) -> Callable[[], dict[str, Any]]:
-    """Compiles a step, and returns the function that measures it."""
-    kind, vocabulary, (batch, length) = MODELS[name]
-    kit = Kit(way)
-    model = kind(kit, vocabulary)
-    tokens = np.random.default_rng(0).integers(0, vocabulary, (batch, length + 1), np.int32)
-    create = jax.jit(lambda: kit.state(model, tokens[:1, :-1])).lower()
-    start = time.perf_counter()
-    step = jax.jit(kit.step, donate_argnums=0).lower(create.out_info, tokens)
-    options = COMPILER_OPTIONS | ({} if merge_products else UNMERGED) | (UNTUNED if vocabulary > UNTUNED_ABOVE else {})
-    compiled = step.compile(options)
-    compile_s = time.perf_counter() - start
-    initial, memory = create.compile(options), compiled.memory_analysis()
-    assert memory is not None
+def create(model: Any, way: str) -> Any:
+    optimizers, states = (optax, train_state) if way == "stock" else (optim, jaxkern.linen)
+    tx = optimizers.chain(optax.clip_by_global_norm(1.0), optimizers.adamw(3e-4))
+    params = model.init(jax.random.key(0, impl="rbg"), jax.tree.map(lambda x: x[:1], model.batch()))
+    return states.TrainState.create(apply_fn=model.apply, params=params, tx=tx)
 
-    def measure() -> dict[str, Any]:
-        state, on_device, losses = initial(), jax.device_put(tokens), []
 
-        def run() -> jax.Array:
-            nonlocal state
-            state, loss = compiled(state, on_device)
-            losses.append(loss)
-            return loss
+def step(way: str, state: Any, batch: Any) -> tuple[Any, jax.Array]:
+    loss_fn = state.apply_fn if way == "stock" else jk.accelerate(state.apply_fn)
+    loss, grads = jax.value_and_grad(loss_fn)(state.params, batch)
+    return state.apply_gradients(grads=grads), loss
 
-        return {
-            "ms": harness.wall_ms(run, steps=10),
-            "peak_bytes": memory.argument_size_in_bytes + memory.temp_size_in_bytes,
-            "compile_s": round(compile_s, 1),
-            "loss_at_step_10": round(float(losses[9]), 3),
-            **tracing.summary(tracing.record(run, PROFILED_STEPS), PROFILED_STEPS),
-        }
 
-    return measure
+def prepare(name: str, way: str, merge_products: bool) -> steps.Measure:
+    model = ordinary.MODELS[name]
+    if way == "hand-tuned stock":
+        return by_hand.prepare(HAND_TUNED[name], "stock", merge_products)
+    if way == "torch.compile":
+        from benchmarks import torch_step
+
+        return torch_step.prepare(model)
+    options = steps.options(getattr(model, "vocabulary", 0), merge_products)
+    return steps.prepare(functools.partial(create, model, way), functools.partial(step, way), model.batch(), options)
+
+
+def jobs_for(name: str) -> list[tuple[str, str, bool]]:
+    ways = [*SAME_OPTIONS, *["hand-tuned stock"] * (name in HAND_TUNED)]
+    in_torch = [(name, "torch.compile", False)] * (name == "Qwen3-0.6B" and installed("torch"))
+    return [(name, way, merge_products) for way in ways for merge_products in (False, True)] + in_torch
+
+
+def with_stocks_options(results: dict[tuple[str, bool], dict[str, Any]]) -> dict[str, Any]:
+    """One result for each way. Each baseline gets its faster options, and `accelerate` gets stock's."""
+
+    def fastest(way: str) -> bool:
+        return min((each.get("ms", math.inf), key[1]) for key, each in results.items() if key[0] == way)[1]
+
+    merged = {way: fastest("stock" if way in SAME_OPTIONS else way) for way, _ in results}
+    return {way: results[way, choice] | {"merged_products": choice} for way, choice in merged.items()}
 
 
 def main() -> None:
@@ -62,17 +67,17 @@ def main() -> None:
     parser.add_argument("model", nargs="?", default="", help="part of a name; the other models' results are kept")
     parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "train_step.json")
     args = parser.parse_args()
-    names = [name for name in MODELS if args.model in name]
+    names = [name for name in ordinary.MODELS if args.model in name]
     if not names:
-        parser.error(f"no model's name has {args.model!r}; they are {', '.join(map(repr, MODELS))}")
+        parser.error(f"no model's name has {args.model!r}; they are {', '.join(map(repr, ordinary.MODELS))}")
     harness.require_gpu()
-    jobs = [(name, way, False) for name in names for way in WAYS] + [(name, "stock", True) for name in names]
     models = json.loads(args.json.read_text())["models"] if args.model and args.json.exists() else {}
-    models |= {name: {} for name in names}
     run = harness.machine() | {"models": models}
-    for (name, way, merged), result in zip(jobs, harness.in_turns(prepare, jobs), strict=True):
-        if way not in models[name] or result.get("ms", np.inf) < models[name][way].get("ms", np.inf):
-            models[name][way] = result | {"merged_products": merged}  # Stock gets whichever is faster.
+    for group in (names[:2], names[2:]):  # At most 18 processes compile at once.
+        jobs = [job for name in group for job in jobs_for(name)]
+        results = dict(zip(jobs, harness.in_turns(prepare, jobs), strict=True))
+        for name in group:
+            models[name] = with_stocks_options({job[1:]: each for job, each in results.items() if job[0] == name})
         saved.save(args.json, run)
     print(report.step_tables(run))
 

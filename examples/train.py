@@ -1,11 +1,12 @@
-"""Trains a small byte-level transformer on English text, with jaxkern or on stock flax and optax."""
+"""Trains a small byte-level transformer on English text.
+
+The model is stock flax. jaxkern comes in on the two lines marked "Changed", and --stock leaves those out.
+"""
 
 import argparse
 import dataclasses
 import functools
 import json
-import logging
-import logging.handlers
 import pathlib
 import sys
 import time
@@ -20,8 +21,8 @@ import optax
 from flax.training import train_state
 from rich import progress
 
-import jaxkern.linen
-import jaxkern.optim
+import jaxkern as jk
+from jaxkern import linen, optim
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +39,13 @@ class Size:
 SMALL = Size(width=64, layers=2, context=64, batch=16, steps=400, learning_rate=6e-3, dtype=jnp.float32)
 LARGE = Size(width=768, layers=6, context=512, batch=32, steps=400, learning_rate=6e-4, dtype=jnp.bfloat16)
 HEAD = 64
+BFLOAT16_RECIPES = {
+    "master": lambda seed: {"master_weights": True, "mu_dtype": jnp.float32, "nu_dtype": jnp.float32},
+    "stochastic": lambda seed: {"stochastic_rounding": True, "seed": seed},
+}
 
 
-def stock_rope(x: jax.Array) -> jax.Array:
+def rope(x: jax.Array) -> jax.Array:
     angles = jnp.arange(x.shape[1])[:, None, None] * 10000.0 ** (-jnp.arange(0, HEAD, 2) / HEAD)
     cos, sin = jnp.cos(angles), jnp.sin(angles)
     a, b = jnp.split(x, 2, axis=-1)
@@ -49,55 +54,47 @@ def stock_rope(x: jax.Array) -> jax.Array:
 
 class Transformer(nn.Module):
     size: Size
-    stock: bool
 
     @nn.compact
     def __call__(self, tokens: jax.Array) -> jax.Array:
-        layers = nn if self.stock else jaxkern.linen  # The one import that differs.
-        rope = stock_rope if self.stock else jaxkern.linen.RoPE()
         width, dtype = self.size.width, self.size.dtype
         dense = functools.partial(nn.DenseGeneral, use_bias=False, dtype=dtype)
         attention: Any = "cudnn" if dtype == jnp.bfloat16 else "xla"
 
         x = nn.Embed(256, width)(tokens).astype(dtype)  # A byte's gradient sums thousands of terms: in float32.
         for _ in range(self.size.layers):
-            h = layers.LayerNorm(dtype=dtype)(x)
+            h = nn.LayerNorm(dtype=dtype)(x)
             q, k, v = (dense((width // HEAD, HEAD))(h) for _ in range(3))
-            q, k = (rope(layers.RMSNorm(dtype=dtype)(each)) for each in (q, k))
+            q, k = (rope(nn.RMSNorm(dtype=dtype)(each)) for each in (q, k))
             h = jax.nn.dot_product_attention(q, k, v, is_causal=True, implementation=attention)
             x += dense(width, axis=(-2, -1))(h)
-            x += dense(width)(nn.gelu(dense(4 * width)(layers.LayerNorm(dtype=dtype)(x))))
-        return dense(256)(layers.LayerNorm(dtype=dtype)(x))
+            x += dense(width)(nn.gelu(dense(4 * width)(nn.LayerNorm(dtype=dtype)(x))))
+        return dense(256)(nn.LayerNorm(dtype=dtype)(x))
 
 
 def create_state(size: Size, args: argparse.Namespace) -> Any:
-    model = Transformer(size, args.stock)
+    model = Transformer(size)
     params = model.init(jax.random.key(args.seed), jnp.zeros((1, size.context), jnp.int32))
     steps = args.steps or size.steps
     schedule = optax.warmup_cosine_decay_schedule(0, size.learning_rate, steps // 10, steps)
+    settings: dict[str, Any] = {"learning_rate": schedule, "b2": 0.95, "weight_decay": 0.1, "max_grad_norm": 1.0}
     if args.stock:
-        tx = optax.chain(optax.clip_by_global_norm(1.0), optax.adamw(schedule, b2=0.95, weight_decay=0.1))
+        tx = optax.chain(optax.clip_by_global_norm(settings.pop("max_grad_norm")), optax.adamw(**settings))
         return train_state.TrainState.create(apply_fn=model.apply, params=params, tx=tx)
-    options: dict[str, Any] = {
-        "float32": {},
-        "master": {"master_weights": True, "mu_dtype": jnp.float32, "nu_dtype": jnp.float32},
-        "stochastic": {"stochastic_rounding": True, "seed": args.seed},
-    }[args.weights]
-    if options:
-        params = optax.tree.cast(params, jnp.bfloat16)
-    tx = jaxkern.optim.adamw(schedule, b2=0.95, weight_decay=0.1, max_grad_norm=1.0, **options)
-    return jaxkern.linen.TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    if args.weights != "float32":
+        params, settings = optax.tree.cast(params, jnp.bfloat16), settings | BFLOAT16_RECIPES[args.weights](args.seed)
+    return linen.TrainState.create(apply_fn=model.apply, params=params, tx=optim.adamw(**settings))  # Changed.
 
 
 @functools.partial(jax.jit, static_argnames="stock", donate_argnums=0)  # Donation lets the optimizer work in place.
 def train_step(state: Any, windows: jax.Array, stock: bool) -> tuple[Any, jax.Array]:
-    def loss_of(params: Any) -> jax.Array:
-        logits, labels = state.apply_fn(params, windows[:, :-1]), windows[:, 1:]
-        if stock:
-            return optax.softmax_cross_entropy_with_integer_labels(logits.astype(jnp.float32), labels).mean()
-        return jaxkern.cross_entropy(logits, labels).mean()
+    def loss_fn(params: Any) -> jax.Array:
+        logits = state.apply_fn(params, windows[:, :-1]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
-    loss, grads = jax.value_and_grad(loss_of)(state.params)
+    if not stock:
+        loss_fn = jk.accelerate(loss_fn)  # Changed.
+    loss, grads = jax.value_and_grad(loss_fn)(state.params)
     return state.apply_gradients(grads=grads), loss
 
 
@@ -131,7 +128,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--stock", action="store_true", help="use plain flax and optax")
     parser.add_argument(
         "--weights",
-        choices=["float32", "master", "stochastic"],
+        choices=["float32", *BFLOAT16_RECIPES],
         default="float32",
         help="or bfloat16 weights, with a float32 master copy or with stochastic rounding",
     )
@@ -173,17 +170,14 @@ def main() -> None:
         windows = text[starts + np.arange(size.context + 1)].astype(np.int32)
         return jax.make_array_from_callback(windows.shape, jax.NamedSharding(mesh, jax.P("batch")), windows.__getitem__)
 
-    choices = logging.handlers.BufferingHandler(sys.maxsize)  # jaxkern logs each op's backend while it is traced.
-    logging.getLogger("jaxkern").addHandler(choices)
-    logging.getLogger("jaxkern").setLevel(logging.DEBUG)
-    logging.getLogger("jaxkern").propagate = False
-    state, loss = train_step(state, next_batch(), args.stock)
+    windows = next_batch()
     if leads:
         count = sum(x.size for x in jax.tree.leaves(state.params))
         print(
             f"{count / 1e6:.2f}M parameters, {len(text)} bytes on {jax.device_count()} x {jax.devices()[0].device_kind}"
         )
-        print("\n".join(dict.fromkeys(record.getMessage() for record in choices.buffer)) or "stock flax and optax")
+        print("stock flax and optax" if args.stock else jk.explain(train_step, state, windows, stock=False))
+    state, loss = train_step(state, windows, args.stock)
 
     losses = []
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from benchmarks import case, harness, models, sweep
+from benchmarks import by_hand, case, harness, ordinary, sweep, train_step
+from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, normal
 
 
@@ -41,13 +42,13 @@ def test_an_overwriting_contender_runs_again_and_spares_the_shared_inputs():
 
 
 @pytest.mark.parametrize(
-    ("kind", "options"), [(models.GPT2, {"padding": 3}), (models.Qwen3, {})], ids=["GPT-2", "Qwen3"]
+    ("kind", "options"), [(by_hand.GPT2, {"padding": 3}), (by_hand.Qwen3, {})], ids=["GPT-2", "Qwen3"]
 )
 def test_every_build_of_a_model_computes_the_same(kind, options):
     tokens = np.random.default_rng(0).integers(0, 61, (1, 9), np.int32)
 
     def loss_and_gradient(way, **options):
-        kit = models.Kit(way)
+        kit = by_hand.Kit(way)
         model = kind(kit, 61, layers=1, **options)
         shapes = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :-1])
         params = jax.tree.map(lambda p: normal(p.size, p.shape) / 32 + (p.ndim == 1), shapes)
@@ -61,3 +62,28 @@ def test_every_build_of_a_model_computes_the_same(kind, options):
     expected = loss_and_gradient("stock")
     for way in ("imports", "fused"):  # They round to bfloat16 at different points.
         assert_close(loss_and_gradient(way, **options), expected, 2e-2)
+
+
+@pytest.mark.parametrize(
+    ("name", "expected"),
+    [
+        ("Qwen3-0.6B", {"rms_norm": 1, "add_rms_norm": 4, "rms_norm_rope": 4, "cross_entropy": 1}),
+        ("Llama-3.2-1B", {"rms_norm": 3, "add_rms_norm": 2, "apply_rope": 4, "cross_entropy": 1}),
+        ("Capped logits", {"rms_norm": 1, "add_rms_norm": 4, "apply_rope": 4, "cross_entropy": 1}),
+        ("GPT-2 124M", {"add_layer_norm": 4, "layer_norm": 1, "cross_entropy": 1}),
+        ("DiT", {}),
+    ],
+)
+def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
+    model = ordinary.MODELS[name].clone(layers=2)
+    state = jax.eval_shape(functools.partial(train_step.create, model, "accelerate"))
+    found = kernels(functools.partial(train_step.step, "accelerate"), state, model.batch())
+    assert found.pop("adam") and found.pop("gradient norm")
+    assert found == expected
+
+
+def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():
+    times = {("stock", False): 9, ("stock", True): 10, ("accelerate", False): 8, ("accelerate", True): 7}
+    times |= {("hand-tuned stock", False): 9, ("hand-tuned stock", True): 6}
+    chosen = train_step.with_stocks_options({key: {"ms": ms} for key, ms in times.items()})
+    assert {way: each["ms"] for way, each in chosen.items()} == {"stock": 9, "accelerate": 8, "hand-tuned stock": 6}

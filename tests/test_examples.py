@@ -1,4 +1,5 @@
 import json
+import re
 import sys
 
 import jax
@@ -13,7 +14,6 @@ def run(monkeypatch, *arguments):
     monkeypatch.setattr(sys, "argv", ["train.py", *map(str, arguments)])
     monkeypatch.setattr(train, "LARGE", train.SMALL)
     monkeypatch.setattr(train.jax, "make_mesh", lambda _, names, **kw: jax.sharding.Mesh(jax.devices("cpu"), names))
-    monkeypatch.setattr(train.logging.getLogger("jaxkern"), "propagate", True)  # Restored afterwards.
     train.main()
 
 
@@ -26,7 +26,9 @@ def test_trains_on_a_file_as_stock_does(monkeypatch, tmp_path, capsys):
     np.testing.assert_allclose(*losses, rtol=1e-3)
     assert len(losses[0]) == 12 and losses[0][-1] < losses[0][0] / 2
     output = capsys.readouterr().out
-    assert all(word in output for word in ("layer_norm: ", "rms_norm: ", "rope: ", "adam: ", "tokens/s", "sample:"))
+    assert all(word in output for word in ("tokens/s", "sample:"))
+    for op in ("add_layer_norm", "rms_norm_rope", "cross_entropy", "adam"):
+        assert re.search(f"^{op} +[0-9]+ +yes .*train.py:[0-9]+", output, re.MULTILINE)
 
 
 @pytest.mark.parametrize(

@@ -34,13 +34,19 @@ class Graph:
         known: Facts about the arguments.
         inline: Whether to inline a call of jit.
         refusal: If given, nothing is replaced, and each pattern that is found gets this reason instead.
+        recomputed: Whether a checkpoint encloses the jaxpr.
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, known: Sequence[Facts], inline: Callable[[JaxprEqn], bool], refusal: str | None = None
+        self,
+        jaxpr: Jaxpr,
+        known: Sequence[Facts],
+        inline: Callable[[JaxprEqn], bool],
+        refusal: str | None = None,
+        recomputed: bool = False,
     ) -> None:
         self.refusal, self._inline, self._positions = refusal, inline, itertools.count()
-        self.changed = False
+        self.recomputed, self.changed = recomputed, False
         self._nodes: list[Node] = []
         self.inputs = [
             Value(aval, constant=None if each.number is None else np.asarray(each.number, aval.dtype), facts=each)

@@ -16,6 +16,7 @@ from jaxkern._rewrite.patterns import activation, logits, loss, norm, norm_rope,
 # Those that find an op in plain jnp come before those that fuse around one.
 FINDERS = (norm, loss, packed, rope)
 PATTERNS = (*FINDERS, residual, norm_rope, logits, activation, siblings)
+_INTERPRETED = 'backend "interpret" cannot run under jax.checkpoint'
 _DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
 
 # jit hands out one jaxpr for equal calls. Its rewrite must be one too, or each call would be compiled anew.
@@ -45,10 +46,11 @@ def rewritten(
 
     Args:
         eager: No jit encloses it, so a large jit inside it must stay one compiled program.
-        recomputed: A checkpoint encloses it. A second one would only cost another pass.
+        recomputed: A checkpoint encloses it.
     """
-    program = graph.Graph(jaxpr, known, graph.is_small if eager else graph.is_plain)
-    apply(program, [pattern for pattern in PATTERNS if not (recomputed and pattern is activation)])
+    refusal = _INTERPRETED if recomputed and backend.requested(None) == "interpret" else None
+    program = graph.Graph(jaxpr, known, graph.is_small if eager else graph.is_plain, refusal, recomputed)
+    apply(program, PATTERNS)
     nodes = program.nodes()
     calls = {node: call for node in nodes if (call := _with_new_bodies(node, eager, recomputed))}
 

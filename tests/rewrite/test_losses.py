@@ -85,7 +85,7 @@ NEAR_MISSES = {
     "no logit is picked": lambda x, y: logsumexp(x, -1),
     "also returned": lambda x, y: (take(p := log_softmax(x), y), p),
     "also used by exp": lambda x, y: take(p := log_softmax(x), y) + (jnp.exp(p) * p).sum(-1),
-    "an array of shape (2, 5, 40)": lambda x, y: optax.softmax_cross_entropy(x, jax.nn.softmax(LOGITS)),
+    "targets are a dense array": lambda x, y: optax.softmax_cross_entropy(x, jax.nn.softmax(LOGITS)),
     "the classes have weights": lambda x, y: (log_softmax(x) * LOGITS[0, 0] * one_hot(y, 40)).sum(-1),
     "one class of each row": lambda x, y: log_softmax(x)[:, :, y[0]],
     "over other axes": lambda x, y: take(log_softmax(x, axis=1), y),

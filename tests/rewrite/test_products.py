@@ -1,5 +1,7 @@
 """What `accelerate` does around matrix products, which involves no kernel."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -38,11 +40,25 @@ def test_a_checkpointed_layer_gets_no_second_checkpoint():
     assert "recomputed" not in changes(jk.accelerate(jax.checkpoint(swiglu)), X, GATE, UP, DOWN)
 
 
+@pytest.mark.parametrize("inside", [False, True])
+def test_products_that_a_policy_saves_are_not_computed_again(inside):
+    def products(f):
+        return str(jax.make_jaxpr(jax.grad(lambda *args: f(*args).sum(), (0, 1)))(X, GATE, UP, DOWN)).count(
+            "dot_general"
+        )
+
+    saving = functools.partial(jax.checkpoint, policy=jax.checkpoint_policies.dots_saveable)
+    assert products(saving(jk.accelerate(swiglu)) if inside else jk.accelerate(saving(swiglu))) == products(
+        saving(swiglu)
+    )
+
+
 def test_dropout_after_an_activation_keeps_its_mask():
     def mlp(x, up, down):
         return jnp.where(jax.random.bernoulli(jax.random.key(0), 0.5, (2, 4, 128)), jax.nn.gelu(x @ up), 0) @ down
 
     assert_accelerates(mlp, X, UP, DOWN, finds={})
+    assert saved_hidden_arrays(jk.accelerate(mlp), X, UP, DOWN) == 3  # The input, the mask and the result.
 
 
 def test_products_of_one_array_are_kept_apart_and_a_scan_saves_it_once():

@@ -82,7 +82,8 @@ def test_under_a_transformation(name):
 
 def test_every_kernel_runs(kernel):
     with jax.default_matmul_precision("highest"):
-        assert_accelerates(scanned(jax.checkpoint(model)), *ARGS, finds=ALL)
+        assert_accelerates(scanned(model), *ARGS, finds=ALL)
+        assert_accelerates(jax.checkpoint(model), *ARGS, finds={} if kernel == "interpret" else ALL)
 
 
 def test_an_ensemble_of_parameters():

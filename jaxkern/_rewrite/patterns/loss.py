@@ -55,6 +55,8 @@ class LossAlgebra(RowAlgebra):
             return ONE_HOT * (target.on - target.off) + target.off
         if one_for_each_class and (product := value.made_by("mul")) and any(map(labels.target, product.inputs)):
             return self.argument(product.inputs[0], result) * self.argument(product.inputs[1], result)
+        if one_for_each_class and unbroadcast(value)[0].size == value.size:
+            raise Mismatch("the targets are a dense array; pass integer labels, and make any one-hot inside the loss")
         is_new = value not in self.known and unbroadcast(value)[0] not in self.operands.values()
         if is_new and not self.is_full(result):
             raise Mismatch(_COMPLETE)
@@ -173,7 +175,8 @@ def _logits(shifted: Value) -> Value:
 
 def _reaches_log(value: Value) -> bool:
     """Whether the logarithm of its sum is taken, which a softmax alone does not do."""
-    sums = [node for node in readers(value) if node.name == "reduce_sum"]
+    terms = [value, *(node.output for node in readers(value) if node.name in ("mul", "select_n"))]
+    sums = [node for term in terms for node in readers(term) if node.name == "reduce_sum"]
     after = [user for node in sums for user in readers(node.output)]
     after += [user for node in after if node.name in ("abs", "add") for user in readers(node.output)]
     return any(node.name == "log" for node in after)

@@ -20,12 +20,13 @@ def rewrite(graph: Graph, node: Node) -> None:
     if len(dots) < 2 or node is not dots[0] or not any(feeds(dot.output, OPAQUE | CURVES) for dot in dots):
         return
 
-    # Under the checkpoint, the backward pass makes its own aliases, so that a scan saves the array only once.
-    @functools.partial(jax.checkpoint, prevent_cse=False)
-    def replacement(x: jax.Array, matrices: list[jax.Array]) -> list[Any]:
+    def apart(x: jax.Array, matrices: list[jax.Array]) -> list[Any]:
         triples = zip(dots, _aliases(x, len(dots)), matrices, strict=True)
         return [rebind(dot, [alias, matrix], dot.params) for dot, alias, matrix in triples]
 
+    # Under a checkpoint, the backward pass makes its own aliases, so that a scan saves the array only once.
+    # Inside the user's own, a second would hide the products from its policy.
+    replacement = apart if graph.recomputed else jax.checkpoint(apart, prevent_cse=False)
     first, *_ = graph.replace(
         [dot.output for dot in dots], replacement, shared, [dot.inputs[1] for dot in dots], at=node
     )
