@@ -18,7 +18,7 @@ _FOLDS: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("convert_element_type", "copy", "pvary"), np.asarray),
 }
 _FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
-    **{"div": np.divide, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "pow": np.power},
+    **{"div": np.divide, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "pow": np.power, "integer_pow": np.power},
 }
 
 
@@ -30,18 +30,22 @@ def fold(node: Node) -> Any:
     if not isinstance(result.dtype, np.dtype):
         return None
     floating = jnp.issubdtype(result.dtype, jnp.inexact)
-    uniform = name != "iota" and not any(np.ndim(x.constant) for x in node.inputs)
+    uniform = name != "iota" and all(np.size(x.constant) == 1 for x in node.inputs)
     if not uniform and (floating or not isinstance(result.size, int) or result.size > _MAX_FOLDED):
         return None
     function = _FOLDS.get(name) or (_FLOAT_FOLDS.get(name) if floating else None)
     if function:
+        operands = (np.asarray(x.constant) for x in node.inputs)
         with np.errstate(all="ignore"):
-            return np.asarray(function(*(np.asarray(x.constant) for x in node.inputs))).astype(result.dtype)
+            folded = np.asarray(function(*operands, *([node.params["y"]] if name == "integer_pow" else []))).astype(
+                result.dtype
+            )
+        return folded.reshape(()) if uniform else folded
     if name == "iota":
         axis = node.params["dimension"]
         return _spread(np.arange(result.shape[axis]).astype(result.dtype), (axis,), result.shape)
     if name in RESHAPES and uniform:
-        return node.inputs[0].constant
+        return np.reshape(node.inputs[0].constant, ())
     if name == "broadcast_in_dim" and list(axes := node.params["broadcast_dimensions"]) == sorted(axes):
         return _spread(array(node.inputs[0]), axes, result.shape)
     return array(node.inputs[0]).reshape(result.shape) if is_reshape(node) else None

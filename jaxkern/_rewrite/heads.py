@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._rewrite import facts
-from jaxkern._rewrite.nodes import RESHAPES, Mismatch, Node, Value, is_cast, is_reshape, same
+from jaxkern._rewrite.nodes import Mismatch, Node, Value, is_cast, is_reshape, same, unbroadcast
 
 _MAX_NODES = 48
 
@@ -70,26 +70,21 @@ class Heads:
                 raise Mismatch
             return params[key] - rank
 
-        if is_cast(node) or (name in RESHAPES and is_reshape(node)):
+        to_complex = name == "convert_element_type" and node.output.dtype == jnp.promote_types(
+            node.inputs[0].dtype, "F"
+        )
+        if is_cast(node) or is_reshape(node) or to_complex:
             return [first.reshape(shape)]
         if name == "slice":
-            spans = map(
-                slice, params["start_indices"], params["limit_indices"], params["strides"] or itertools.repeat(1)
-            )
+            strides = params["strides"] or itertools.repeat(1)
+            spans = map(slice, params["start_indices"], params["limit_indices"], strides)
             return [first[(*list(spans)[rank:], ...)]]
         if name in ("split", "unstack"):
-            parts = np.split(
-                first,
-                np.cumsum([value.size for value in node.outputs])[:-1]
-                * first.shape[axis("axis")]
-                // node.inputs[0].size,
-                axis("axis"),
-            )
+            sizes = params["sizes"] if name == "split" else [1] * len(node.outputs)
+            parts = np.split(first, np.cumsum(sizes)[:-1], axis("axis"))
             return [part.reshape(value.shape[rank:]) for part, value in zip(parts, node.outputs, strict=True)]
         if name in ("concatenate", "stack"):
-            return [
-                np.concatenate(arrays, axis("dimension")) if name == "concatenate" else np.stack(arrays, axis("axis"))
-            ]
+            return [np.stack(arrays, axis("axis")) if name == "stack" else np.concatenate(arrays, axis("dimension"))]
         if name == "rev" and min(params["dimensions"]) >= rank:
             return [np.flip(first, tuple(each - rank for each in params["dimensions"]))]
         if name in _ELEMENT_RULES and all(each.shape == shape for each in arrays):
@@ -97,31 +92,34 @@ class Heads:
         raise Mismatch
 
     def _times(self, elements: Any, table: Value, shape: tuple[int, ...]) -> np.ndarray:
+        if elements.shape == shape and np.size(table.constant) == 1 and table.constant == 1j:
+            return _array([Element(_negated(each).imag, each.real) for each in elements.flat], shape)
         sign, table = _without_signs(table)
-        if (
-            not table.shape
-            or elements.shape != shape
-            or any(t.table is not None for e in elements.flat for t in e.real | e.imag)
-        ):
+        has_factor = any(term.table is not None for each in elements.flat for term in each.real | each.imag)
+        if not table.shape or elements.shape != shape or has_factor:
             raise Mismatch
         if (index := next((i for i, other in enumerate(self.tables) if same(table, other)), None)) is None:
             index = len(self.tables)
             self.tables.append(table)
         trailing = table.shape[len(self.lead) :]
         entries = np.arange(math.prod(trailing)).reshape(trailing)
-        if len(trailing) == 1 and (interleaved := facts.interleaved(table)) is not None:
+        signs = np.full(trailing, sign)
+        if len(trailing) == 1 and _has_opposite_halves(table):
+            signs, entries = np.where(entries < len(entries) // 2, sign, -sign), entries % (len(entries) // 2)
+        elif len(trailing) == 1 and (interleaved := facts.interleaved(table)) is not None:
             entries = entries // 2 * 2 if interleaved else entries % (len(entries) // 2)
 
-        def product(element: Element, entry: Any) -> Element:
+        def product(element: Element, entry: Any, sign: Any) -> Element:
             def times(terms: frozenset[Term], part: str, factor: int = 1) -> frozenset[Term]:
-                return frozenset(Term(t.sign * sign * factor, t.column, index, int(entry), part) for t in terms)
+                return frozenset(Term(t.sign * int(sign) * factor, t.column, index, int(entry), part) for t in terms)
 
             if not jnp.issubdtype(table.dtype, jnp.complexfloating):
                 return Element(times(element.real, "real"))
             real = times(element.real, "real") | times(element.imag, "imag", -1)
             return Element(real, times(element.real, "imag") | times(element.imag, "real"))
 
-        return _array(list(map(product, elements.flat, np.broadcast_to(entries, shape).flat)), shape)
+        factors = (np.broadcast_to(each, shape).flat for each in (entries, signs))
+        return _array(list(map(product, elements.flat, *factors)), shape)
 
 
 def _without_signs(table: Value) -> tuple[int, Value]:
@@ -129,6 +127,16 @@ def _without_signs(table: Value) -> tuple[int, Value]:
         sign, table = _without_signs(node.inputs[0])
         return -sign, table
     return 1, table
+
+
+def _has_opposite_halves(table: Value) -> bool:
+    """As `concatenate([-sin, sin], axis=-1)` has."""
+    source, axes = unbroadcast(table)
+    node = source.made_by("concatenate")
+    if not node or len(node.inputs) != 2 or node.params["dimension"] != len(source.shape) - 1:
+        return False
+    (first_sign, first), (second_sign, second) = map(_without_signs, node.inputs)
+    return axes[-1:] == (len(table.shape) - 1,) and first_sign != second_sign and same(first, second)
 
 
 def _negated(element: Element) -> Element:

@@ -62,14 +62,9 @@ def target(value: Value, depth: int = 6) -> Target | None:
         return None
     if node.name == "eq":
         for given, classes in (node.inputs, node.inputs[::-1]):
-            (source, axes), (counter, along) = unbroadcast(given), unbroadcast(classes)
-            counts = along == (len(value.shape) - 1,) and counter.constant is not None
-            if counts and axes == long_axes(value.shape[:-1]) and jnp.issubdtype(source.dtype, jnp.integer):
-                return (
-                    Target(source, 1, 0)
-                    if np.array_equal(facts.array(counter).ravel(), range(value.shape[-1]))
-                    else None
-                )
+            (source, axes), is_integer = unbroadcast(given), jnp.issubdtype(given.dtype, jnp.integer)
+            if is_integer and axes == long_axes(value.shape[:-1]) and _counts_classes(classes, value.shape[-1]):
+                return Target(source, 1, 0)
         return None
     varying = [x for x in node.inputs if facts.number(x) is None]
     if len(varying) != 1 or varying[0].shape[-1:] != value.shape[-1:] or varying[0].size != value.size:
@@ -97,6 +92,16 @@ def equal(a: Value, b: Value) -> bool:
 
 def is_per_row(value: Value) -> bool:
     return len(value.shape) - 1 not in unbroadcast(value)[1]
+
+
+def _counts_classes(value: Value, width: int) -> bool:
+    """Whether each row is 0, 1, 2 and so on."""
+    (counter, along), last = unbroadcast(value), len(value.shape) - 1
+    if node := value.made_by("iota"):
+        return node.params["dimension"] == last and value.shape[-1] == width <= jnp.iinfo(value.dtype).max + 1
+    return (
+        along == (last,) and counter.constant is not None and np.array_equal(facts.array(counter).ravel(), range(width))
+    )
 
 
 def _counts_rows(axis: int, indices: Value, x: Value) -> bool:

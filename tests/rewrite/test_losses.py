@@ -50,6 +50,8 @@ SPELLINGS = {
     "z-loss": lambda x, y: (z := logsumexp(x, -1)) - take(x, y) + 0.1 * z**2,
     "z-loss apart": lambda x, y: stock(x, y).mean() + 0.1 * jnp.square(logsumexp(x, -1)).mean(),
     "smoothed by a mean": lambda x, y: -0.9 * take(p := log_softmax(x), y) - 0.1 * p.mean(-1),
+    "iota": lambda x, y: -(log_softmax(x) * (lax.broadcasted_iota(y.dtype, x.shape, 2) == y[..., None])).sum(-1),
+    "our log_softmax": lambda x, y: -take(jk.log_softmax(x), y),
     "by hand": by_hand,
     "masked": masked,
     "with accuracy": lambda x, y: (stock(x, y), (x.argmax(-1) == y).mean()),

@@ -55,6 +55,7 @@ RMS = {
     "divided first": lambda x, s, b: x * lax.rsqrt((x * x / 64).sum(-1) + EPS)[..., None],
     "einsum": lambda x, s, b: x * lax.rsqrt(jnp.einsum("...i,...i", x, x) * (1 / 64) + EPS)[..., None],
     "length times root of width": lambda x, s, b: x / jnp.linalg.norm(x, axis=-1, keepdims=True) * 8 * s,
+    "epsilon in an array": lambda x, s, b: x * lax.rsqrt(mean(x * x) + jnp.array([0.1]) ** 2),
     "jitted": lambda x, s, b: jax.jit(rms)(x) * s,
     "vmapped": lambda x, s, b: jax.vmap(jax.vmap(lambda row: row * lax.rsqrt(jnp.mean(row**2) + EPS) * s))(x),
     "linen": lambda x, s, b: nn.RMSNorm(EPS).apply({"params": {"scale": s}}, x),
@@ -168,6 +169,12 @@ def test_the_residual_add(backend, norm, op, dtypes):
 
     finds = {} if backend == "xla" else {op: 1}
     assert_accelerates(block, X.astype(dtypes[0]), normal(3, X.shape, dtypes[1]), finds=finds)
+
+
+def test_a_residual_add_before_the_rows_are_flattened():
+    assert_accelerates(
+        lambda x, y: (rms((total := x + y).reshape(6, 64)), total), X, X[::-1], finds={"add_rms_norm": 1}
+    )
 
 
 def test_a_bias_is_no_residual():

@@ -48,7 +48,19 @@ def backwards(x, angles):
     return join(a * cos + b * sin, b * cos - a * sin)
 
 
+def complex_halves(x, angles):
+    turned = (x[..., :16] + 1j * x[..., 16:]) * jnp.exp(1j * angles)
+    return join(turned.real, turned.imag)
+
+
+def signed_table(x, angles):
+    cos, sin = jnp.cos(angles), jnp.sin(angles)
+    return x * join(cos, cos) + jnp.roll(x, 16, axis=-1) * join(-sin, sin)
+
+
 SPELLINGS = {
+    "complex halves": complex_halves,
+    "signed table": signed_table,
     "halves": halves,
     "rotate_half, joined": lambda x, a: rotate_half(x, join(a, a)),
     "rotate_half, tiled": lambda x, a: rotate_half(x, jnp.tile(a, 2)),
@@ -84,6 +96,15 @@ def test_a_head_norm_before_it(kernel, norm, rope, dtype):
 @pytest.mark.parametrize("name", ["pairs", "backwards", "partial", "for each example"])
 def test_a_head_norm_and_learned_angles(name):
     assert_accelerates(lambda x, scale, a: SPELLINGS[name](head_norm(x, scale), a), X, SCALE, ANGLES, finds=FUSED)
+
+
+@pytest.mark.parametrize("order", [(0, 2, 1, 3), (1, 2, 0, 3)])
+@pytest.mark.parametrize("shape", [(1, 6, 1, 16), (2, 6, 1, 16)], ids=["shared", "for each example"])
+def test_heads_that_move_between_the_norm_and_the_rotation(order, shape):
+    def f(x, scale, angles):
+        return halves(head_norm(x, scale).transpose(order), angles.transpose(order))
+
+    assert_accelerates(f, X, SCALE, normal(3, shape), finds=FUSED)
 
 
 def test_a_norm_over_all_heads_is_not_a_head_norm():

@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._ops.softmax.kernels import Softmax
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._ops.softmax.reference import Loss, checked
 from jaxkern._rewrite import labels
@@ -86,6 +87,8 @@ class LossAlgebra(RowAlgebra):
             if which != ONE_HOT:
                 raise Mismatch("a mask is applied to each class's term")
             return cases[0] + which * (cases[1] - cases[0])
+        if _is_log_softmax(node) and all(each.per_row for each in (self.known[first] - X).quantities):
+            return X - Polynomial.of(LOGSUMEXP)
         if name == "exp" and all(each.per_row for each in (self.known[first] - X).quantities):
             return Polynomial.of(Quantity("exp", False, self.known[first] - X))
         if name in ("abs", "log") and (total := self.known[first].quantity) and total.name == "sum of exp":
@@ -98,16 +101,18 @@ class LossAlgebra(RowAlgebra):
             raise Mismatch("the logits are read at two sets of labels")
 
 
-def rewrite(graph: Graph, exp: Node) -> None:
-    if exp.name != "exp" or exp.output.shape[-1:] in ((), (1,)) or not _reaches_log(exp.output):
+def rewrite(graph: Graph, node: Node) -> None:
+    is_ours = _is_log_softmax(node)
+    if not is_ours and (node.name != "exp" or node.output.shape[-1:] in ((), (1,)) or not _reaches_log(node.output)):
         return
     try:
-        _replace(graph, LossAlgebra(_logits(exp.inputs[0])), exp)
+        _replace(graph, LossAlgebra(_logits(node.inputs[0])), node)
     except Mismatch as mismatch:
-        raise NearMiss("cross_entropy", str(mismatch)) from None
+        if not is_ours:  # That one is on a kernel as it is.
+            raise NearMiss("cross_entropy", str(mismatch)) from None
 
 
-def _replace(graph: Graph, algebra: LossAlgebra, exp: Node) -> None:
+def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
     known, x = algebra.known, algebra.x
     statistics = {LOGSUMEXP, PICKED, LOGIT_SUM}
     ends = [value for value in known if any(not set(user.outputs[:1]) & known.keys() for user in value.users)]
@@ -128,7 +133,9 @@ def _replace(graph: Graph, algebra: LossAlgebra, exp: Node) -> None:
     def replacement(logits: jax.Array, given: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         rows, given = logits.shape[:-1], given.reshape(logits.shape[:-1])
         nearest = jnp.clip(given, 0, min(x.shape[-1] - 1, jnp.iinfo(given.dtype).max))
-        each = kernel(op, "cross_entropy", checked(logits, nearest, ignore_index=None))
+        each = kernel(
+            op, "cross_entropy", checked(logits, nearest, ignore_index=None), start.call and start.call.backend
+        )
         largest, has_class = lax.stop_gradient(each.largest), nearest == given
         quantities = {LOG_TOTAL: jnp.log(each.total), BELOW_LARGEST: each.picked - largest, LARGEST: largest}
         quantities |= {LOGIT_SUM: each.logit_sum}
@@ -144,7 +151,11 @@ def _replace(graph: Graph, algebra: LossAlgebra, exp: Node) -> None:
 
         return list(map(value_of, results))
 
-    graph.replace(results, replacement, x, algebra.labels, list(operands.values()), at=exp)
+    graph.replace(results, replacement, x, algebra.labels, list(operands.values()), at=start)
+
+
+def _is_log_softmax(node: Node) -> bool:
+    return node.op(Softmax) == Softmax(log=True)
 
 
 def _reads_logsumexp(algebra: LossAlgebra, node: Node) -> bool:

@@ -38,14 +38,11 @@ def rewrite(graph: Graph, node: Node) -> None:
     if node is not next(user for user in node.inputs[0].users if user.name == node.name and _takes_heads_apart(user)):
         return
     heads = Heads(x)
-    rotations = {
-        value: each for value in heads.known if value.shape == x.shape and (each := _rotation(heads.known[value]))
-    }
+    whole = {value: elements for value, elements in heads.known.items() if value.shape == x.shape}
+    rotations = {value: each for value, elements in whole.items() if (each := _rotation(elements))}
     if not rotations:
-        crossed = (
-            value for value, each in heads.known.items() if value.shape == x.shape and len(each.flat[0].real) == 2
-        )
-        if any(term.table is not None for value in crossed for term in heads.known[value].flat[0].real):
+        sums = (elements[0].real for elements in whole.values() if len(elements[0].real) == 2)
+        if any(term.table is not None for terms in sums for term in terms):
             raise NearMiss("rope", "the two elements of a pair are not seen to share a cosine and a sine")
         return
     result = next(value for value in reversed(rotations) if unwidened(value) is value)
@@ -61,8 +58,12 @@ def _replace(graph: Graph, heads: Heads, x: Value, result: Value, rotation: Rota
     leaks = (user for node in inside for value in node.outputs if value is not result for user in value.users)
     if leak := next((user for user in leaks if user not in inside), None):
         raise Mismatch(also_used(leak))
-    varying = {axis for table in tables for axis in unbroadcast(table)[1] if axis < rank}
-    norm = head_norm(x, readers=None) if all(user in inside for user in x.users) else None
+    order, is_private = tuple(range(rank + 1)), all(user in inside for user in x.users)
+    move = x.made_by("transpose")
+    if is_private and move and move.params["permutation"][-1] == rank and head_norm(move.inputs[0]):
+        x, order = move.inputs[0], tuple(move.params["permutation"])  # The heads turn first, and then move.
+    norm = head_norm(x, readers=None) if is_private else None
+    varying = {order[axis] for table in tables for axis in unbroadcast(table)[1] if axis < rank}
     if result.dtype != (norm.operands.x if norm else x).dtype:
         raise Mismatch("its result has another dtype than its input, which XLA converts in the same pass")
     if not norm and not is_stored(x):
@@ -71,10 +72,11 @@ def _replace(graph: Graph, heads: Heads, x: Value, result: Value, rotation: Rota
         raise Mismatch("the heads' last axis is split over devices")
     if len(varying) > 1 and max(each.aval.sharding.mesh.size for each in (x, *tables)) > 1:
         raise Mismatch("its angles differ between examples, and the kernel would gather them from all devices")
-    tokens = heads.lead[: max(varying, default=max(rank - 2, 0)) + 1]
+    tokens = x.shape[: max(varying, default=max(rank - 2, 0)) + 1]
     rows = [size if axis in varying else 1 for axis, size in enumerate(tokens)]
 
     def table(array: jax.Array, which: Table) -> jax.Array:
+        array = jnp.moveaxis(array, range(rank), order[:-1])
         first = array[tuple(slice(None) if axis in varying else slice(1) for axis in range(rank))]
         first = jnp.broadcast_to(first, (*rows, *first.shape[len(rows) :]))
         return getattr(jnp, which.part)(first).reshape(math.prod(rows), -1)[:, which.entries]
@@ -88,7 +90,7 @@ def _replace(graph: Graph, heads: Heads, x: Value, result: Value, rotation: Rota
             x.reshape(shape), cos, sin, positions, interleaved=rotation.interleaved, reuse_input=False
         )
         y = kernel(Rotate(dataclasses.replace(options, inverse=rotation.inverse)), "apply_rope", operands)
-        return y.astype(result.dtype)
+        return y.reshape(x.shape).transpose(order)
 
     graph.replace([result], replacement, x, *tables, at=result.node or graph.end)
 

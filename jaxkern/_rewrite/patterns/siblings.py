@@ -1,9 +1,11 @@
 """Keeps XLA from merging products that share an operand, which costs slices of the result and joins of its gradient."""
 
 import functools
+import itertools
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._core.notes import Note
@@ -15,6 +17,8 @@ _MAX_SIBLINGS = 8  # An array that more products read, such as a conditioning ve
 
 def rewrite(graph: Graph, node: Node) -> None:
     if node.name != "dot_general" or len((shared := node.inputs[0]).users) > _MAX_SIBLINGS:
+        return
+    if not jnp.issubdtype(shared.dtype, jnp.floating):
         return
     dots = [user for user in shared.users if user.name == "dot_general" and user.inputs[0] is shared]
     if len(dots) < 2 or node is not dots[0] or not any(feeds(dot.output, OPAQUE | CURVES) for dot in dots):
@@ -35,8 +39,12 @@ def rewrite(graph: Graph, node: Node) -> None:
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
 def _aliases(x: jax.Array, count: int) -> tuple[jax.Array, ...]:
-    """The array several times, as values that XLA cannot tell are the same. Their cotangents are simply added."""
+    """The array several times, as values that XLA cannot tell are the same."""
     return lax.optimization_barrier((x,) * count)
 
 
-_aliases.defjvp(lambda count, primals, tangents: (_aliases(primals[0], count), tangents * count))
+@_aliases.defjvp
+def _aliases_jvp(count: int, primals: Any, tangents: Any) -> Any:
+    # Each tangent is made from the last. The cotangents are then added one at a time, which cuBLAS does itself.
+    chain = itertools.accumulate(tangents * count, lambda last, _: jnp.copy(last))
+    return _aliases(primals[0], count), tuple(chain)
