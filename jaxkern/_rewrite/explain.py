@@ -86,7 +86,9 @@ def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[tuple
             here = here._replace(times=here.times * (node.params["length"] if node.eqn.primitive.name == "scan" else 1))
             innermost = _SCOPES.findall(scopes)[-1:]
             if node.eqn.primitive.name in ("custom_vjp_call", "custom_jvp_call") and innermost in ([], ["accelerate"]):
-                here = here._replace(refusal=_OWN_RULE)
+                here = here._replace(
+                    refusal=_OWN_RULE if sources.is_users_function(node.params["call_jaxpr"]) else None
+                )
             elif node.name == "settled":
                 here = here._replace(refusal=None)
             for body, inner in _bodies(node, place.in_jit):

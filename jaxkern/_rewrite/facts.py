@@ -14,7 +14,13 @@ _MAX_FOLDED = 1 << 21  # Elements. It covers the classes of a loss, and the rows
 _DEPTH = 12  # How many equations back a fact is looked for.
 _FOLDS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "max": np.maximum},
-    **{"lt": np.less, "gt": np.greater, "select_n": lambda which, *cases: np.choose(which, cases)},
+    **{
+        "lt": np.less,
+        "gt": np.greater,
+        "real": np.real,
+        "imag": np.imag,
+        "select_n": lambda which, *cases: np.choose(which, cases),
+    },
     **dict.fromkeys(("convert_element_type", "copy", "pvary"), np.asarray),
 }
 _FLOAT_FOLDS: dict[str, Callable[..., Any]] = {

@@ -92,8 +92,11 @@ class Heads:
         raise Mismatch
 
     def _times(self, elements: Any, table: Value, shape: tuple[int, ...]) -> np.ndarray:
-        if elements.shape == shape and np.size(table.constant) == 1 and table.constant == 1j:
-            return _array([Element(_negated(each).imag, each.real) for each in elements.flat], shape)
+        if (
+            elements.shape == shape and np.size(table.constant) == 1 and table.constant in (0, 1, 1j)
+        ):  # In `a + 1j * b`.
+            rule = _CONSTANT_FACTORS[complex(np.ravel(table.constant)[0])]
+            return _array(list(map(rule, elements.flat)), shape)
         sign, table = _without_signs(table)
         has_factor = any(term.table is not None for each in elements.flat for term in each.real | each.imag)
         if not table.shape or elements.shape != shape or has_factor:
@@ -160,4 +163,9 @@ _ELEMENT_RULES: dict[str, Any] = {
     "complex": lambda a, b: Element(a.real, b.real),
     "real": lambda a: Element(a.real),
     "imag": lambda a: Element(a.imag),
+}
+_CONSTANT_FACTORS: dict[complex, Any] = {
+    0: lambda _: Element(frozenset()),
+    1: lambda a: a,
+    1j: lambda a: Element(_negated(a).imag, a.real),
 }

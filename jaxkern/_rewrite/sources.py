@@ -26,8 +26,11 @@ def of_call(source: SourceInfo, body: Jaxpr) -> SourceInfo:
 
     jit traces a function once, so the lines in a library's function lead back to its first caller, not to this one.
     """
-    defined_in = body.debug_info.func_src_info.partition(" at ")[2]
-    return SourceInfo(None if _is_users(defined_in) else source.traceback, source.name_stack)
+    return SourceInfo(None if is_users_function(body) else source.traceback, source.name_stack)
+
+
+def is_users_function(body: Jaxpr) -> bool:
+    return _is_users(body.debug_info.func_src_info.partition(" at ")[2])
 
 
 def inside(outer: Any, own: SourceInfo) -> SourceInfo:

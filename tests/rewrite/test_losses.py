@@ -101,6 +101,16 @@ def test_a_near_miss_is_left_and_explained(reason):
     assert_left_alone(NEAR_MISSES[reason], LOGITS, LABELS, because=reason)
 
 
+@pytest.mark.parametrize(
+    "options", [{"b": 2.0}, {"where": LOGITS > 0}, {"axis": (1, 2)}, {"axis": 1}], ids=["b", "where", "axes", "axis"]
+)
+def test_a_logsumexp_of_something_else_is_left(options):
+    def loss(x, labels):
+        return logsumexp(x, **{"axis": -1, "keepdims": True} | options) - take(x, labels)[..., None]
+
+    assert_accelerates(loss, LOGITS, LABELS, finds={})
+
+
 def test_a_softmax_alone_is_no_near_miss():
     assert not jk.explain(jk.accelerate(jax.nn.softmax), LOGITS).entries
 

@@ -5,6 +5,7 @@ such as a mask, a mean or a z-loss, stays as it is.
 """
 
 from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,7 +14,7 @@ from jax import lax
 from jaxkern._ops.softmax.kernels import Softmax
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._ops.softmax.reference import Loss, checked
-from jaxkern._rewrite import labels
+from jaxkern._rewrite import labels, sources
 from jaxkern._rewrite.algebra import Quantity, RowAlgebra, X, also_used
 from jaxkern._rewrite.graph import Graph, kernel
 from jaxkern._rewrite.nodes import Mismatch, NearMiss, Node, Value, is_cast, readers, unbroadcast, unwidened
@@ -87,10 +88,14 @@ class LossAlgebra(RowAlgebra):
             if which != ONE_HOT:
                 raise Mismatch("a mask is applied to each class's term")
             return cases[0] + which * (cases[1] - cases[0])
-        if _is_log_softmax(node) and all(each.per_row for each in (self.known[first] - X).quantities):
+        shift: Any = self.known.get(first, ZERO) - X
+        shift = shift if all(each.per_row for each in shift.quantities) else None
+        if _is_logsumexp(node) and shift is not None:
+            return Polynomial.of(LOGSUMEXP) + shift
+        if _is_log_softmax(node) and shift is not None:
             return X - Polynomial.of(LOGSUMEXP)
-        if name == "exp" and all(each.per_row for each in (self.known[first] - X).quantities):
-            return Polynomial.of(Quantity("exp", False, self.known[first] - X))
+        if name == "exp" and shift is not None:
+            return Polynomial.of(Quantity("exp", False, shift))
         if name in ("abs", "log") and (total := self.known[first].quantity) and total.name == "sum of exp":
             return self.known[first] if name == "abs" else Polynomial.of(LOGSUMEXP) + total.argument
         return super().rule(node)
@@ -103,7 +108,9 @@ class LossAlgebra(RowAlgebra):
 
 def rewrite(graph: Graph, node: Node) -> None:
     is_ours = _is_log_softmax(node)
-    if not is_ours and (node.name != "exp" or node.output.shape[-1:] in ((), (1,)) or not _reaches_log(node.output)):
+    if not (is_ours or _is_logsumexp(node) or (node.name == "exp" and _reaches_log(node.output))):
+        return
+    if node.inputs[0].shape[-1:] in ((), (1,)):
         return
     try:
         _replace(graph, LossAlgebra(_logits(node.inputs[0])), node)
@@ -156,6 +163,15 @@ def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
 
 def _is_log_softmax(node: Node) -> bool:
     return node.op(Softmax) == Softmax(log=True)
+
+
+def _is_logsumexp(node: Node) -> bool:
+    """Whether it is JAX's own, over the last axis. Since JAX 0.12 that has a derivative rule, and so is one node."""
+    if node.name != "custom_jvp_call" or len(node.inputs) != 1 or len(node.outputs) != 1:
+        return False
+    body, last = node.params["call_jaxpr"], len(node.inputs[0].shape) - 1
+    is_jaxs = body.debug_info.func_name == "_logsumexp_impl" and not sources.is_users_function(body)
+    return is_jaxs and [eqn.params["axes"] for eqn in body.eqns if eqn.primitive.name == "reduce_sum"] == [(last,)]
 
 
 def _reads_logsumexp(algebra: LossAlgebra, node: Node) -> bool:
