@@ -8,10 +8,19 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from jax.flatten_util import ravel_pytree
 
+import jaxkern as jk
 from benchmarks import by_hand, case, harness, ordinary, sweep, train_step
 from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, normal
+
+
+@pytest.fixture(autouse=True)
+def attention_for_the_tests_device(request, monkeypatch):
+    """The models choose cuDNN by the default backend, and most tests run on the CPU even where there is a GPU."""
+    if not request.node.get_closest_marker("gpu"):
+        monkeypatch.setattr(jax, "default_backend", lambda: "cpu")
 
 
 def test_results_keep_their_cases_order_even_if_the_cases_hold_arrays(monkeypatch):
@@ -80,6 +89,16 @@ def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
     found = kernels(functools.partial(train_step.step, "accelerate"), state, model.batch())
     assert found.pop("adam") and found.pop("gradient norm")
     assert found == expected
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ordinary.MODELS)
+def test_accelerate_keeps_the_ordinary_models_gradients(name):
+    model = ordinary.MODELS[name].clone(layers=2, tokens=(2, 128))
+    params, batch = jax.jit(train_step.create, static_argnums=(0, 1))(model, "stock").params, model.batch()
+    with jk.use_backend("mosaic"):
+        got, want = (jax.jit(jax.value_and_grad(f))(params, batch) for f in (jk.accelerate(model.apply), model.apply))
+    assert_close(*((loss, ravel_pytree(grads)[0]) for loss, grads in (got, want)), 3e-2)  # Both round to bfloat16.
 
 
 def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():

@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 import jaxkern as jk
 from jaxkern._gpu import card
 from tests.rewrite.checks import assert_accelerates, assert_agree, both, kernels, reasons
-from tests.support import assert_same_bits, cuda_kernels, make_mesh, normal
+from tests.support import assert_same_bits, cuda_kernels, cuda_text, kernel_hashes, make_mesh, normal
 
 X, SCALE, MATRIX = normal(0, (4, 4, 32)), normal(1, 32), normal(2, (32, 32)) / 6
 LABELS = np.arange(16, dtype=np.int32).reshape(4, 4)
@@ -267,6 +267,24 @@ def test_equinox():
     assert kernels(jk.accelerate(loss), net, X[0], key=key) == {"layer_norm": 1}
     steps = (eqx.filter_jit(eqx.filter_value_and_grad(f)) for f in (jk.accelerate(loss), loss))
     assert_agree(*(step(net, X[0], key=key) for step in steps), 1e-5)
+
+
+def test_equal_layers_share_their_kernels():
+    def distinct_kernels(layers):
+        def stack(x):
+            for i in range(layers):
+                with jax.named_scope(f"layer_{i}"):
+                    x = norm(x + x @ MATRIX, SCALE)
+            return x.sum()
+
+        return len(kernel_hashes(cuda_text(jax.value_and_grad(jk.accelerate(stack)), X)))
+
+    assert distinct_kernels(5) == distinct_kernels(2) > 0
+
+
+def test_forward_mode_on_the_xla_backend():
+    with jk.use_backend("xla"):
+        assert_same_bits(*(jax.jvp(f, (X, SCALE), (X, SCALE)) for f in (jk.accelerate(norm), norm)))
 
 
 def test_twice_is_as_once():
