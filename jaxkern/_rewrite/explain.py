@@ -67,7 +67,7 @@ class _Place(NamedTuple):
 
 def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[tuple[Any, int]]:
     """Yields `(op, kernel, reason, source)` and a count, for the forward pass alone."""
-    program = graph.Graph(jaxpr, known, graph.is_small, refusal=place.refusal)
+    program = graph.Graph(jaxpr, known, eager=True, refusal=place.refusal)
     if place.refusal:
         rewrite.apply(program, rewrite.FINDERS)
     for node in program.nodes():

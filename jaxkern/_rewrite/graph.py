@@ -32,21 +32,16 @@ class Graph:
 
     Args:
         known: Facts about the arguments.
-        inline: Whether to inline a call of jit.
+        eager: No jit encloses the jaxpr, so a large jit inside it must stay one compiled program.
         refusal: If given, nothing is replaced, and each pattern that is found gets this reason instead.
         recomputed: Whether a checkpoint encloses the jaxpr.
     """
 
     def __init__(
-        self,
-        jaxpr: Jaxpr,
-        known: Sequence[Facts],
-        inline: Callable[[JaxprEqn], bool],
-        refusal: str | None = None,
-        recomputed: bool = False,
+        self, jaxpr: Jaxpr, known: Sequence[Facts], *, eager: bool, refusal: str | None, recomputed: bool = False
     ) -> None:
-        self.refusal, self._inline, self._positions = refusal, inline, itertools.count()
-        self.recomputed, self.changed = recomputed, False
+        self.eager, self.refusal, self.recomputed, self.changed = eager, refusal, recomputed, False
+        self._positions = itertools.count()
         self._nodes: list[Node] = []
         self.inputs = [
             Value(aval, constant=None if each.number is None else np.asarray(each.number, aval.dtype), facts=each)
@@ -120,7 +115,7 @@ class Graph:
             call, name = _op_call(eqn), eqn.primitive.name
             if call or notes.SCOPE in str(eqn.source_info.name_stack):
                 name = "op" if call else "settled"
-            if name == "jit" and self._inline(eqn):
+            if name == "jit" and (_is_small(eqn) if self.eager else _is_plain(eqn)):
                 inner = eqn.params["jaxpr"]
                 results = self._add(inner, arguments, sources.of_call(own, inner), position)
             elif eqn.primitive.name == "reshard" and arguments[0].aval == eqn.outvars[0].aval:
@@ -197,7 +192,7 @@ def rebind(node: Node, inputs: Sequence[Any], params: dict[str, Any]) -> list[An
     return results if primitive.multiple_results else [results]
 
 
-def is_plain(eqn: JaxprEqn) -> bool:
+def _is_plain(eqn: JaxprEqn) -> bool:
     """Whether a call of jit means no more than its body does."""
     params = eqn.params
     placed = any(
@@ -206,14 +201,14 @@ def is_plain(eqn: JaxprEqn) -> bool:
     return not (placed or any((*params["in_layouts"], *params["out_layouts"])) or params["compiler_options_kvs"])
 
 
-def is_small(eqn: JaxprEqn) -> bool:
+def _is_small(eqn: JaxprEqn) -> bool:
     """Whether a call of jit is plain, and so light that running its body eagerly costs little."""
 
     def substantial(eqn: JaxprEqn) -> bool:
         inner = (each for jaxpr in jaxprs_in_params(eqn.params) for each in jaxpr.eqns)
         return eqn.primitive.name in _SUBSTANTIAL or any(map(substantial, inner))
 
-    return is_plain(eqn) and not any(eqn.params["donated_invars"]) and not substantial(eqn)
+    return _is_plain(eqn) and not any(eqn.params["donated_invars"]) and not substantial(eqn)
 
 
 def _op_call(eqn: JaxprEqn) -> Any:
@@ -239,6 +234,8 @@ def _postpone(users: Iterable[Node], position: int) -> None:
 
 
 def _fitted(y: jax.Array, aval: Any) -> jax.Array:
+    if jax.typeof(y) == aval:
+        return y
     y = y.astype(aval.dtype)
     explicit = aval.sharding if aval.sharding.mesh.explicit_axes else None
     y = y if y.shape == aval.shape else lax.reshape(y, aval.shape, out_sharding=explicit)

@@ -11,11 +11,22 @@ from jax.extend.core import Jaxpr, jaxpr_as_fun
 from jaxkern._core import backend, notes
 from jaxkern._rewrite import facts, graph
 from jaxkern._rewrite.nodes import Facts, Mismatch, NearMiss, Node, Value
-from jaxkern._rewrite.patterns import activation, logits, loss, norm, norm_rope, packed, residual, rope, siblings
+from jaxkern._rewrite.patterns import (
+    activation,
+    logits,
+    loss,
+    norm,
+    norm_rope,
+    packed,
+    residual,
+    rope,
+    siblings,
+    stacked,
+)
 
 # Those that find an op in plain jnp come before those that fuse around one.
 FINDERS = (norm, loss, packed, rope)
-PATTERNS = (*FINDERS, residual, norm_rope, logits, activation, siblings)
+PATTERNS = (*FINDERS, residual, norm_rope, logits, activation, siblings, stacked)
 _INTERPRETED = 'backend "interpret" cannot run under jax.checkpoint'
 _DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
 
@@ -44,12 +55,10 @@ def rewritten(
 ) -> Callable[..., list[Any]] | None:
     """The function that evaluates the jaxpr with the patterns applied, or None if they change nothing.
 
-    Args:
-        eager: No jit encloses it, so a large jit inside it must stay one compiled program.
-        recomputed: A checkpoint encloses it.
+    The arguments are as `Graph`'s.
     """
     refusal = _INTERPRETED if recomputed and backend.requested(None) == "interpret" else None
-    program = graph.Graph(jaxpr, known, graph.is_small if eager else graph.is_plain, refusal, recomputed)
+    program = graph.Graph(jaxpr, known, eager=eager, refusal=refusal, recomputed=recomputed)
     apply(program, PATTERNS)
     nodes = program.nodes()
     calls = {node: call for node in nodes if (call := _with_new_bodies(node, eager, recomputed))}

@@ -9,8 +9,8 @@ import pytest
 
 import jaxkern as jk
 from jaxkern import optim
-from tests.rewrite.checks import assert_accelerates, changes
-from tests.support import BF16, normal
+from tests.rewrite.checks import assert_accelerates, assert_agree, changes
+from tests.support import BF16, assert_same_bits, normal
 
 X, UP, GATE, DOWN = normal(0, (2, 4, 16)), normal(1, (16, 128)) / 4, normal(2, (16, 128)) / 4, normal(3, (128, 16))
 PACKED, BIAS = normal(4, (16, 384)) / 4, normal(5, 384)
@@ -89,6 +89,55 @@ def test_a_packed_product_is_divided_where_a_kernel_needs_its_parts(cut):
 
 def test_a_packed_product_stays_where_xla_fuses_its_slices():
     assert not changes(jk.accelerate(lambda x, packed: sum(jnp.split(x @ packed, 3, axis=-1))), X, PACKED)
+
+
+def scanned(layer, **options):
+    def stack(x, matrices):
+        def step(carry, matrix):
+            x, key = carry
+            y = jnp.sin(layer(x, matrix)) * jax.random.normal(key, (), BF16)
+            return (y, jax.random.fold_in(key, 1)), y.sum()
+
+        (x, _), sums = jax.lax.scan(step, (x, jax.random.key(0)), matrices, **options)
+        return x, sums
+
+    return stack
+
+
+def dense(x, matrix):
+    return x @ matrix.astype(BF16)
+
+
+STACKED = X.astype(BF16), normal(6, (3, 16, 16)) / 4
+
+
+@pytest.mark.parametrize(
+    "stack", [scanned(dense), scanned(jax.checkpoint(dense), reverse=True), scanned(jax.jit(dense), unroll=2)]
+)
+def test_a_scan_stacks_bfloat16_gradients_with_the_same_bits(stack):
+    gradient = jax.make_jaxpr(jax.grad(lambda m: jk.accelerate(stack)(STACKED[0], m)[1].sum()))(STACKED[1])
+    results = {str(var.aval) for eqn in gradient.eqns if eqn.primitive.name == "scan" for var in eqn.outvars}
+    assert "bfloat16[3,16,16]" in results and "float32[3,16,16]" not in results
+    assert "1 scanned matrices kept in bfloat16" in changes(jk.accelerate(stack), *STACKED)
+    with_casts = {"xla_allow_excess_precision": False}  # XLA would drop a cast down and up again in only one of them.
+    gradients = (jax.grad(lambda *args, f=f: f(*args)[1].sum(), (0, 1)) for f in (jk.accelerate(stack), stack))
+    assert_same_bits(*(jax.jit(each, compiler_options=with_casts)(*STACKED) for each in gradients))
+
+
+def test_second_derivatives_through_those_gradients():
+    def curvature(f):
+        gradient = jax.grad(lambda matrices: f(STACKED[0], matrices)[1].sum())
+        return jax.jit(lambda matrices: jax.jvp(gradient, (matrices,), (matrices,)))(STACKED[1])
+
+    assert_agree(curvature(jk.accelerate(scanned(dense))), curvature(scanned(dense)), 4e-3)
+
+
+@pytest.mark.parametrize(
+    "layer",
+    [lambda x, m: dense(dense(x, m), m), lambda x, m: dense(x, m) * m.sum().astype(BF16), lambda x, m: dense(x, m * 3)],
+)
+def test_a_matrix_that_is_also_used_in_float32_keeps_its_gradient(layer):
+    assert not changes(jk.accelerate(scanned(layer)), *STACKED)
 
 
 def test_adam_reads_a_bfloat16_gradient_without_its_cast_to_float32():
