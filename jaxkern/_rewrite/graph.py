@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax import lax
 from jax.extend import source_info_util
@@ -101,6 +102,17 @@ class Graph:
             before.users = {}
         self._prune([*(x.node for x in old if x.node), *self._nodes[first:]])
         return new
+
+    def copy_for(self, users: Sequence[Node], value: Value) -> Value:
+        """Gives some of a value's users a copy, which can then be replaced for them alone."""
+        first = min(users, key=lambda user: user.position)
+        with first.eqn.ctx.manager:
+            jaxpr = jax.make_jaxpr(jnp.copy)(value.aval)
+        (copy,) = self._add(jaxpr, [value], source=first.source, position=first.position)
+        for user in users:
+            user.inputs = [copy if x is value else x for x in user.inputs]
+            copy.users[user] = value.users.pop(user)
+        return copy
 
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Value], source: Any = None, position: Any = None) -> list[Value]:
         """Adds the equations. `source` is that of the call, where the jaxpr has no lines of the user's."""

@@ -177,6 +177,15 @@ def test_a_residual_add_before_the_rows_are_flattened():
     )
 
 
+@pytest.mark.parametrize("norm", [rms, standard])
+def test_the_backward_kernel_adds_the_cotangent_of_a_skip_connection(kernel, norm):
+    def block(x, scale):
+        return x + jnp.sin(norm(x) * scale)
+
+    assert_accelerates(block, X, SCALE, finds={"rms_norm" if norm is rms else "layer_norm": 1})
+    assert "add_any" not in str(jax.make_jaxpr(jax.grad(lambda x: jk.accelerate(block)(x, SCALE).sum()))(X))
+
+
 def test_a_bias_is_no_residual():
     assert_accelerates(lambda x, b: rms(x + b), X, BIAS, finds={"rms_norm": 1})
 

@@ -71,6 +71,17 @@ class Norm(OpWithBackward):
 
 
 @dataclasses.dataclass(frozen=True)
+class NormWithSkip(Norm):
+    """A norm without a residual that hands x on as its `total`. The backward kernel then adds x's other cotangent."""
+
+    def __call__(self, backend: Backend, operands: Operands) -> Results:
+        return Norm(self.options)(backend, operands)._replace(total=operands.x)
+
+    def save(self, operands: Operands, results: Results, differentiated: Operands) -> BackwardOperands:
+        return BackwardOperands(x=operands.x, scale=operands.scale)
+
+
+@dataclasses.dataclass(frozen=True)
 class NormBackward(Kernel):
     """Returns the cotangent of each operand that `dtypes` has a dtype for. The scale's and the bias's are float32."""
 
