@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._ops.rope.plans import MAX_WIDTH
-from jaxkern._rewrite.nodes import ELEMENTWISE, RESHAPES, Facts, Node, Value, is_reshape, same, unbroadcast
+from jaxkern._rewrite.nodes import ELEMENTWISE, FLOATS, RESHAPES, Facts, Node, Value, is_reshape, same, unbroadcast
 
 _MAX_FOLDED = 1 << 21  # Elements. It covers the classes of a loss, and the rows of its labels.
 _DEPTH = 12  # How many equations back a fact is looked for.
@@ -80,6 +80,8 @@ def interleaved(value: Value, depth: int = _DEPTH) -> bool | None:
         return next((kind for kind, (a, b) in halves.items() if np.array_equal(a, b)), None)
     if not node or not node.inputs:
         return value.facts.interleaved
+    if jnp.issubdtype(value.dtype, jnp.floating) and value.dtype not in FLOATS:
+        return None  # The kernel adds the two halves' cotangents, which this dtype would round one by one.
     first, last = node.inputs[0], len(value.shape) - 1
     if node.name == "concatenate" and node.params["dimension"] == last:
         return False if len(node.inputs) == 2 and same(*node.inputs) else None

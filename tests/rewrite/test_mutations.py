@@ -90,7 +90,7 @@ def check(pattern, seed, rate):
     args = normal(seed, (N, N, N)) + 0.5, normal(seed + 1, (N, N, N)), normal(seed + 2, N)
     try:
         jax.eval_shape(f, *args)
-    except (TypeError, ValueError):  # The changes left shapes that do not fit.
+    except (IndexError, TypeError, ValueError):  # The changes left shapes that do not fit.
         return False
     assert_agree(*both(f, *args), 2e-5)
     return bool(kernels(jk.accelerate(f), *args))

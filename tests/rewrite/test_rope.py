@@ -130,6 +130,7 @@ def leaks(x):
 
 NEAR_MISSES = {
     "share a cosine": lambda x: rotate_half(x, join(ANGLES, 2 * ANGLES)),
+    "not seen to share": lambda x: rotate_half(x, join(*[x[0, :, :1, :16]] * 2).astype(jnp.float8_e4m3fn).astype(F32)),
     "and a sine": wrong_sign,
     "also returned": leaks,
     "XLA fuses it": lambda x: halves(jnp.tanh(x), ANGLES),

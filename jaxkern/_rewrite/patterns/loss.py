@@ -66,9 +66,8 @@ class LossAlgebra(RowAlgebra):
 
     def rule(self, node: Node) -> Polynomial:
         name, first = node.name, node.inputs[0]
-        if first in self.finishes or (
-            name in ("mul", "div", "square", "integer_pow") and not self.is_full(node.output)
-        ):
+        scales_a_row = name in ("mul", "div", "square", "integer_pow") and not self.is_full(node.output)
+        if first in self.finishes or scales_a_row:
             raise Mismatch(_COMPLETE)
         if name in ("gather", "dynamic_slice") and first in self.known and self.is_full(first):
             pick = labels.pick(node)
@@ -140,9 +139,8 @@ def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
     def replacement(logits: jax.Array, given: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         rows, given = logits.shape[:-1], given.reshape(logits.shape[:-1])
         nearest = jnp.clip(given, 0, min(x.shape[-1] - 1, jnp.iinfo(given.dtype).max))
-        each = kernel(
-            op, "cross_entropy", checked(logits, nearest, ignore_index=None), start.call and start.call.backend
-        )
+        backend = start.call and start.call.backend
+        each = kernel(op, "cross_entropy", checked(logits, nearest, ignore_index=None), backend)
         largest, has_class = lax.stop_gradient(each.largest), nearest == given
         quantities = {LOG_TOTAL: jnp.log(each.total), BELOW_LARGEST: each.picked - largest, LARGEST: largest}
         quantities |= {LOGIT_SUM: each.logit_sum}

@@ -28,6 +28,7 @@ from jaxkern._rewrite.polynomial import ONE, ZERO, Polynomial
 
 MEAN, MEAN_SQUARE = (Polynomial.of(Quantity(name, per_row=True)) for name in ("mean", "mean square"))
 SPREADS = {False: MEAN_SQUARE, True: MEAN_SQUARE - MEAN * MEAN}  # Without and with centring.
+_OTHER_ROOT = "the root is not of a mean square or a variance, plus epsilon"
 
 
 class Spread(NamedTuple):
@@ -99,7 +100,7 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
     name = "layer_norm" if (spread.centre if spread else subtracts and MEAN in known.values()) else "rms_norm"
     try:
         if spread is None:
-            raise Mismatch(next(algebra.failures[node] for node in [*algebra.failures] if node in path or node is root))
+            raise Mismatch(next((why for node, why in algebra.failures.items() if node in path), _OTHER_ROOT))
         results, scale, bias = _results(algebra, spread)
         if facts.split(x):
             raise Mismatch("the feature axis is split over devices, and the kernel would need the rows gathered")
@@ -110,9 +111,7 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
 
         def vector(form: Polynomial, arrays: list[jax.Array]) -> jax.Array:
             flat = dict(zip(operands, map(jnp.ravel, arrays), strict=True))
-            wide = {
-                quantity: array.astype(jnp.promote_types(array.dtype, "float32")) for quantity, array in flat.items()
-            }
+            wide = {key: array.astype(jnp.promote_types(array.dtype, "float32")) for key, array in flat.items()}
             return jnp.broadcast_to(flat[form.quantity] if form.quantity else form.evaluate(wide), x.shape[-1:])
 
         def replacement(x: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
@@ -122,8 +121,8 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
             return [kernel(Norm(options), name, given).y] * len(results)
 
         graph.replace(results, replacement, unwidened(x), list(operands.values()), at=root)
-    except (Mismatch, StopIteration) as mismatch:
-        raise NearMiss(name, str(mismatch) or "the root is not of a mean square or a variance") from None
+    except Mismatch as mismatch:
+        raise NearMiss(name, str(mismatch)) from None
 
 
 def _results(algebra: NormAlgebra, spread: Spread) -> tuple[list[Value], Polynomial, Polynomial]:
@@ -177,7 +176,7 @@ def _as_power_of_spread(form: Polynomial) -> tuple[float, Spread, float]:
     for centre, spread in SPREADS.items():
         if coefficient > 0 and form.constant_term >= 0 and form.equals(spread * coefficient + form.constant_term):
             return coefficient, Spread(centre, form.constant_term / coefficient), 1
-    raise Mismatch("the root is not of a mean square or a variance, plus epsilon")
+    raise Mismatch(_OTHER_ROOT)
 
 
 def _spreads(form: Polynomial) -> list[Spread]:
@@ -193,12 +192,8 @@ def _squares(node: Node) -> bool:
 def _modulates(node: Node) -> bool:
     """Whether it multiplies by a factor that varies along the rows, and over some of the other axes but not all."""
     every = long_axes(node.output.shape) if node.name == "mul" else ()
-    varying = (_varying_axes(value) for value in node.inputs if every)
+    varying = (unbroadcast(value)[1] for value in node.inputs if every)
     return any(1 < len(axes) < len(every) and axes[-1] == every[-1] and axes[0] == every[0] for axes in varying)
-
-
-def _varying_axes(value: Value) -> tuple[int, ...]:
-    return unbroadcast(value)[1]
 
 
 def _path_to_input(root: Node) -> list[Node]:
@@ -225,11 +220,6 @@ def _candidates(path: list[Node]) -> Iterator[Value]:
     """The arrays that the sums could be of, the nearest first."""
     shape = next(node.inputs[0].shape for node in path if node.name in ("reduce_sum", "dot_general"))
     values = (unwidened(x) for node in path for x in node.inputs if x.shape == shape and x.constant is None)
-    for value in dict.fromkeys(values):
-        if (
-            shape
-            and shape[-1] > 1
-            and jnp.issubdtype(value.dtype, jnp.floating)
-            and not (value.node and _squares(value.node))
-        ):
+    for value in dict.fromkeys(values if shape and shape[-1] > 1 else ()):
+        if jnp.issubdtype(value.dtype, jnp.floating) and not (value.node and _squares(value.node)):
             yield value
