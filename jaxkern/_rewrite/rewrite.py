@@ -35,6 +35,8 @@ _DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern
 _versions: weakref.WeakKeyDictionary[Jaxpr, dict[Any, Jaxpr | None]] = weakref.WeakKeyDictionary()
 
 
+@jax.numpy_dtype_promotion("standard")  # The user's strict modes are for the user's code.
+@jax.numpy_rank_promotion("allow")
 def apply(program: graph.Graph, patterns: Sequence[Any]) -> None:
     values = (value for node in program.nodes() for value in (*node.inputs, *node.outputs))
     if any(export.is_symbolic_dim(size) for value in values for size in value.shape):

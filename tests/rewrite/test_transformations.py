@@ -301,8 +301,17 @@ def test_a_jitted_function_is_compiled_once(caplog):
 
 
 def test_jaxs_checking_modes():
-    with jax.checking_leaks(), jax.enable_checks(), jax.numpy_rank_promotion("allow"), jax.debug_nans():
+    with jax.checking_leaks(), jax.enable_checks(), jax.debug_nans():
         assert_agree(*both(scanned(model), *ARGS), 1e-5)
+
+
+def test_strict_promotion():
+    def strict(x, scale):
+        x = (x + x[::-1]).astype(jnp.float32)
+        return norm(x, 1 + scale.astype(jnp.float32)[None, None]).astype(jnp.bfloat16)
+
+    with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):
+        assert_accelerates(strict, X.astype(jnp.bfloat16), SCALE.astype(jnp.bfloat16), finds={"add_rms_norm": 1})
 
 
 def test_symbolic_shapes_are_exported_as_written():
