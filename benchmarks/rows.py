@@ -32,15 +32,21 @@ WIDTHS = {
 }
 
 
+def _stock_loss(x: jax.Array, labels: jax.Array, softcap: float | None) -> Any:
+    x = x.astype(jnp.float32)
+    return optax.softmax_cross_entropy_with_integer_labels(softcap * jnp.tanh(x / softcap) if softcap else x, labels)
+
+
 @dataclasses.dataclass(frozen=True)
 class RowOp(Case):
     op: str
     rows: int
     width: int
+    softcap: float | None = None
 
     @property
     def label(self) -> str:
-        return f"{self.rows} x {self.width}"
+        return f"{self.rows} x {self.width}" + (f", softcap {self.softcap:g}" if self.softcap else "")
 
     @property
     def bytes(self) -> int:
@@ -64,7 +70,7 @@ class RowOp(Case):
         stock: dict[str, Callable[..., Any]] = {
             "softmax": lambda x: jax.nn.softmax(x.astype(jnp.float32)).astype(x.dtype),
             "log_softmax": lambda x: jax.nn.log_softmax(x.astype(jnp.float32)).astype(x.dtype),
-            "cross_entropy": lambda x, y: optax.softmax_cross_entropy_with_integer_labels(x.astype(jnp.float32), y),
+            "cross_entropy": _stock_loss,
             "argmax": lambda x: jnp.argmax(x, -1),
             "row_sum": lambda x: x.sum(-1),
             "col_sum": lambda x: x.sum(0),
@@ -77,13 +83,13 @@ class RowOp(Case):
         found = {OURS: timed(getattr(jk, self.op)), "stock JAX": timed(stock[self.op])}
         if self.op.endswith("_sum"):  # "auto" leaves these to XLA.
             found["the kernel"] = timed(lambda x: getattr(jk, self.op)(x, backend="mosaic"))
-        return found | (self._torch() if self.differentiated and installed("torch") else {})
+        return found | (self._torch() if self.differentiated and not self.softcap and installed("torch") else {})
 
     def _labels(self) -> jax.Array:
         return jnp.arange(self.rows) * 7919 % self.width
 
     def _labelled(self, f: Callable[..., Any], labels: Any) -> Callable[..., Any]:
-        return (lambda x: f(x, labels)) if self.op == "cross_entropy" else f
+        return (lambda x: f(x, labels, softcap=self.softcap)) if self.op == "cross_entropy" else f
 
     def _torch(self) -> dict[str, Contender]:
         from torch.nn import functional
@@ -142,4 +148,5 @@ def cases(op: str) -> list[Case]:
     if op == "dequantize_awq":
         return [Awq(8192, 8192, 128), Awq(8192, 8192, 32), Awq(4096, 18944, 128)]
     elements = 1 << (27 if op == "cross_entropy" else 26)
-    return [RowOp(op, -(-elements // width), width) for width in WIDTHS[op]]
+    plain: list[Case] = [RowOp(op, -(-elements // width), width) for width in WIDTHS[op]]
+    return plain + [RowOp(op, elements // 262144, 262144, softcap=30.0)] * (op == "cross_entropy")
