@@ -242,6 +242,23 @@ def test_nnx_state_is_updated_as_before(name, jit):
     assert_agree(two_steps(jk.accelerate), two_steps(lambda f: f), 2e-5)
 
 
+@pytest.mark.parametrize("copy", [False, True])
+def test_nnx_state_that_is_merged_inside(copy):
+    graphdef, state = nnx.split(Stateful())
+
+    def step(state, counter, x):
+        net = nnx.merge(graphdef, state, copy=copy)
+        counter[...] += 1
+        return net(x), nnx.state(net)
+
+    def run(f):
+        result, counter = jax.jit(lambda state, counter: (f(state, counter, X), counter))(state, nnx.Variable(0))
+        return result[0], arrays_of(result[1]), counter
+
+    assert kernels(jk.accelerate(step), state, nnx.Variable(jnp.zeros(())), X) == NORM
+    assert_agree(run(jk.accelerate(step)), run(step), 2e-5)
+
+
 def test_a_module_that_is_only_read_may_come_from_anywhere():
     net = nnx.RMSNorm(32, rngs=nnx.Rngs(0))
     want = jax.grad(lambda x: net(x).sum())(X)
