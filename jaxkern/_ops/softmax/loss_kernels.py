@@ -131,9 +131,10 @@ class CrossEntropyBackward(Kernel):
 def _cotangent(loss: Loss, x: jax.Array, classes: jax.Array, row: PerRow) -> jax.Array:
     x, slope = _capped(loss, x)
     result = jnp.exp(x - row.largest) * row.dtotal + jnp.where(classes == row.label, row.dpicked, 0.0)
+    ignored = row.label == IGNORED  # Such a row gets zeros even if its logits are not finite.
     result = result if row.dlogit_sum is None else result + row.dlogit_sum
     result = loss.without_padding(result if slope is None else result * slope, classes, 0.0)
-    return jnp.where(row.label == IGNORED, 0.0, result)  # An ignored row gets zeros even if its logits are not finite.
+    return jnp.where(ignored, 0.0, result)
 
 
 def _capped(loss: Loss, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
