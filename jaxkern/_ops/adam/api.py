@@ -166,17 +166,20 @@ def chain(*args: optax.GradientTransformation) -> optax.GradientTransformationEx
         return whole
     limit = clipping.limit_of(args[-2]) if last.adam and len(args) > 1 else None
 
-    links = [optax.with_extra_args_support(link).update for link in args[:-1]]
+    links = [optax.with_extra_args_support(link).update for link in args]
 
     def one_pass(grads: Any, state: Any, params: Any, *, apply: bool, extra_args: Mapping[str, Any]) -> tuple[Any, Any]:
         if len(state) != len(args):
             raise ValueError(f"opt_state must have one part for each of the {len(args)} links; got {len(state)}")
-        loss_scale, new_state = extra_args.get("loss_scale"), list(state)
+        loss_scale, new_state, pairs = extra_args.get("loss_scale"), list(state), list(zip(links, state, strict=True))
+
+        def around(i: int) -> chains.Chain:
+            return chains.Chain(pairs[:i], pairs[i + 1 :], grads, params, dict(extra_args))
+
         if is_scaled(loss_scale):
-            this = chains.Chain(list(zip(links, state, strict=False)), [], grads, params, dict(extra_args))
-            chains.warn_of_earlier_links([this], jax.tree.leaves(params))
-        for i, link in enumerate(links if limit is None else links[:-1]):
-            grads, new_state[i] = link(grads, state[i], params, **extra_args)
+            chains.warn_of_earlier_links([around(len(args) - 1)], jax.tree.leaves(params))
+        for i in range(len(args) - (1 if limit is None else 2)):
+            grads, new_state[i] = chains.run_link(*pairs[i], around(i))
         if last.adam:
             finish = functools.partial(last.adam.step, loss_scale=loss_scale, clip_first=limit)
         else:

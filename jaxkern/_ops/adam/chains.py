@@ -27,10 +27,13 @@ class Chain(NamedTuple):
 
 
 def enclosing() -> Iterator[Chain]:
-    """Each `optax.chain` or `optax.named_chain` that the caller runs in."""
+    """Each `optax.chain`, `optax.named_chain` or `optim.chain` that the caller runs in."""
     frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
-        if frame.f_code in (_CHAIN, _NAMED_CHAIN):
+    # `_changes` runs links on trial. If one is another Adam of ours, it must not try that same chain again.
+    while (frame := frame and frame.f_back) and frame.f_code is not _changes.__code__:
+        if frame.f_code is run_link.__code__:
+            yield frame.f_locals["chain"]
+        elif frame.f_code in (_CHAIN, _NAMED_CHAIN):
             names = frame.f_locals
             if frame.f_code is _CHAIN:
                 links = list(zip(names["update_fns"], names["state"], strict=True))
@@ -38,6 +41,11 @@ def enclosing() -> Iterator[Chain]:
                 links = [(tx.update, names["state"][name]) for name, tx in names["transforms"]]
             at = len(names["new_state"])
             yield Chain(links[:at], links[at + 1 :], names["updates"], names["params"], names["extra_args"])
+
+
+def run_link(update: Callable[..., Any], state: Any, chain: Chain) -> Any:
+    """Runs a link of `optim.chain`, in a frame that `enclosing` can read."""
+    return update(chain.updates, state, chain.params, **chain.extra_args)
 
 
 def refuse_later_links(rounded: Sequence[Any]) -> None:

@@ -89,8 +89,10 @@ def test_init_warns_unless_a_recipe_keeps_bfloat16_from_stalling():
         lambda adam, link: optax.named_chain(("adam", adam), ("link", link)),
         lambda adam, link: optax.chain(optim.chain(optax.clip(1.0), adam), optax.identity(), link),
         lambda adam, link: optax.chain(optax.apply_if_finite(adam, 1), link),
+        lambda adam, _: optax.chain(adam, adam),
+        lambda adam, _: optim.chain(adam, optim.scale_by_adam(nu_dtype=F32)),
     ],
-    ids=["ours", "optax", "named", "nested", "wrapped"],
+    ids=["ours", "optax", "named", "nested", "wrapped", "twice", "one pass"],
 )
 def test_a_later_link_that_changes_the_updates_is_refused(recipe, wrap):
     tx = wrap(optim.adamw(1e-3, weight_decay=0, **recipe), optax.scale(0.5))
@@ -115,6 +117,19 @@ def test_later_links_may_observe_freeze_or_serve_other_parameters(recipe):
     new, _ = jax.jit(functools.partial(optim.step, tx))(params, tx.init(params), params)
     means = {name: x.astype(F32).mean() for name, x in new.items()}
     assert means == pytest.approx({"ours": 1 - 2**-6, "frozen": 1, "other": 0.5}, abs=1e-4)
+
+
+@RECIPES
+@pytest.mark.parametrize("loss_scale", [None, 8.0])
+@pytest.mark.filterwarnings("error:links before Adam")
+def test_each_group_of_a_chain_may_have_an_adam_of_its_own(recipe, loss_scale):
+    rates = {"a": 2**-6, "b": 2**-5, "c": 2**-4}
+    params = {name: jnp.ones(4096, BF16) for name in rates}
+    tx = optim.chain(
+        *(optax.masked(optim.adam(rates[own], **recipe), {name: name == own for name in rates}) for own in rates)
+    )
+    new, _ = jax.jit(functools.partial(optim.step, tx, loss_scale=loss_scale))(params, tx.init(params), params)
+    assert {name: 1 - x.astype(F32).mean() for name, x in new.items()} == pytest.approx(rates, abs=1e-4)
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
