@@ -15,7 +15,7 @@ from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
 from jaxkern._engines.rows.plan import MAX_SPLIT, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
-from jaxkern._ops.softmax import plans
+from jaxkern._ops.softmax import plans, softcap
 from jaxkern._ops.softmax.reference import IGNORED, Loss, Operands, Statistics
 
 LOGITS = "*rows classes"
@@ -54,7 +54,7 @@ class CrossEntropy(OpWithBackward):
         loss, logits, smooths = self.loss, operands.logits, bool(self.loss.label_smoothing)
 
         def formula(rows: Rows, x: jax.Array, first_class: Ref) -> dict[str, Any]:
-            x, _ = _capped(loss, x)
+            x, _ = softcap.with_slope(x, loss.softcap, logits.dtype)
             classes = None if first_class is None else first_class[0] + rows.tile.column_index()
             real = loss.without_padding(x, classes, -jnp.inf)
             # Finite, or a part of a row that is all -inf would give NaN.
@@ -74,7 +74,7 @@ class CrossEntropy(OpWithBackward):
         results = Statistics(
             largest=largest,
             total=ordered_sum(without_fma(totals) if len(totals) > 1 else totals),
-            picked=_capped(loss, picked[..., 0].astype(jnp.float32))[0],
+            picked=softcap.with_slope(picked[..., 0].astype(jnp.float32), loss.softcap, logits.dtype)[0],
             logit_sum=jax.tree.map(ordered_sum, parts["logit_sum"]),
         )
         # XLA copies logits that are to be overwritten, unless it sees that every read of them comes first.
@@ -113,42 +113,29 @@ class CrossEntropyBackward(Kernel):
     def reference(self, operands: BackwardOperands) -> jax.Array:
         x, per_row = operands.logits.astype(jnp.float32), jax.tree.map(lambda each: each[..., None], operands.per_row)
         classes = lax.broadcast_to_rank(operands.classes, x.ndim)
-        return _cotangent(self.loss, x, classes, per_row).astype(operands.logits.dtype)
+        x, cap = self.loss.capped(x), self.loss.softcap
+        slope = None if cap is None else 1 - jnp.square(x / cap)
+        return _cotangent(self.loss, x, slope, classes, per_row).astype(operands.logits.dtype)
 
     def launch(self, target: Target, operands: BackwardOperands) -> jax.Array:
         def formula(rows: Rows, x: jax.Array, first_class: Ref, per_row: PerRow) -> dict[str, Any]:
             per_row = jax.tree.map(lambda ref: rows.tile.broadcast_columns(rows.lookup(ref)), per_row)
-            return {"dx": _cotangent(self.loss, x, first_class[0] + rows.tile.column_index(), per_row)}
+            x, slope = softcap.with_slope(x, self.loss.softcap, logits.dtype)
+            return {"dx": _cotangent(self.loss, x, slope, first_class[0] + rows.tile.column_index(), per_row)}
 
         logits = operands.logits
         tables = {"first_class": operands.classes[:1], "per_row": jax.tree.map(jnp.ravel, operands.per_row)}
         inputs, name = Inputs({"x": logits}, tables=tables), "cross_entropy_backward"
         outputs = Outputs({"dx": logits.dtype}, in_place_columns=logits.shape[-1] if self.in_place else None)
-        plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=True)
+        capped = self.loss.softcap is not None
+        plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=True, capped=capped)
         return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]
 
 
-def _cotangent(loss: Loss, x: jax.Array, classes: jax.Array, row: PerRow) -> jax.Array:
-    x, slope = _capped(loss, x)
+def _cotangent(loss: Loss, x: jax.Array, slope: jax.Array | None, classes: jax.Array, row: PerRow) -> jax.Array:
+    """Under a soft cap, x is the capped logits and `slope` the cap's derivative."""
     result = jnp.exp(x - row.largest) * row.dtotal + jnp.where(classes == row.label, row.dpicked, 0.0)
     ignored = row.label == IGNORED  # Such a row gets zeros even if its logits are not finite.
     result = result if row.dlogit_sum is None else result + row.dlogit_sum
     result = loss.without_padding(result if slope is None else result * slope, classes, 0.0)
     return jnp.where(ignored, 0.0, result)
-
-
-def _capped(loss: Loss, x: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-    """`softcap * tanh(x / softcap)` and its derivative, or x and None without a cap.
-
-    The GPU's own tanh has only 11 good bits, and its division is slow. Its exp and rsqrt have 22.
-    """
-    if loss.softcap is None:
-        return x, None
-    e = jnp.exp(jnp.abs(x) * (-2 / loss.softcap))
-    reciprocal = lax.rsqrt((1 + e) * (1 + e))
-    magnitude = loss.softcap - (2 * loss.softcap) * (e * reciprocal)
-    # That difference cancels near zero, where four terms of the Taylor series are enough.
-    square = (x * (1 / loss.softcap)) * (x * (1 / loss.softcap))
-    series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
-    capped = jnp.where(square < 1 / 25, series, jnp.where(x < 0, -magnitude, magnitude))
-    return capped, 4 * (e * reciprocal) * reciprocal

@@ -15,6 +15,10 @@ def softmax(card: Card, width: int, dtype: np.dtype, *, backward: bool) -> Plan:
     return Plan.fit(card, width, [dtype], columns=64, elements=16).persistent(2)
 
 
-def loss(card: Card, width: int, dtype: np.dtype, *, backward: bool) -> Plan:
-    """The forward pass has fewer, larger parts, because they have to be merged."""
-    return Plan.fit(card, width, [dtype], columns=16 if backward else 64, elements=32, split=True)
+def loss(card: Card, width: int, dtype: np.dtype, *, backward: bool, capped: bool = False) -> Plan:
+    """The forward pass has fewer, larger parts, because they have to be merged.
+
+    A soft cap doubles the arithmetic. Smaller tiles then let more blocks load while others compute.
+    """
+    columns, elements = (16, 16 if capped else 32) if backward else (64, 32)
+    return Plan.fit(card, width, [dtype], columns=columns, elements=elements, split=True)

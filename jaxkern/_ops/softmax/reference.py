@@ -69,7 +69,7 @@ class Loss:
     def statistics(self, operands: Operands) -> Statistics:
         labels, classes = operands.labels[..., None], lax.broadcast_to_rank(operands.classes, operands.logits.ndim)
         x = jnp.where(labels == IGNORED, 0, operands.logits.astype(precision.working(operands.logits.dtype)))
-        x = x if self.softcap is None else self.softcap * jnp.tanh(x / self.softcap)
+        x = self.capped(x)
         real = self.without_padding(x, classes, -jnp.inf)
         largest = lax.stop_gradient(jnp.max(real, axis=-1, initial=jnp.finfo(x.dtype).min))
         return Statistics(
@@ -78,6 +78,9 @@ class Loss:
             picked=jnp.sum(jnp.where(labels == classes, x, 0), axis=-1),
             logit_sum=jnp.sum(self.without_padding(x, classes, 0.0), axis=-1) if self.label_smoothing else None,
         )
+
+    def capped(self, x: jax.Array) -> jax.Array:
+        return x if self.softcap is None else self.softcap * jnp.tanh(x / self.softcap)
 
     def without_padding(self, x: jax.Array, classes: Any, fill: float) -> jax.Array:
         return x if self.padding_from is None else jnp.where(classes < self.padding_from, x, fill)

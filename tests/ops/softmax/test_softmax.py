@@ -162,12 +162,16 @@ def test_the_caps_derivative(backend):
     np.testing.assert_allclose(gradient, [[0.070651, -1]], rtol=1e-5)
 
 
-@pytest.mark.parametrize(("softcap", "spread"), [(1.0, 30), (30.0, 1), (30.0, 10), (1e6, 3)])
-def test_a_cap_is_accurate_near_zero_and_when_it_saturates(kernel, softcap, spread):
-    x, labels = normal(0, (5, 8197)) * spread, np.arange(5) * 999
+@pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.parametrize(("softcap", "spread"), [(1.0, 30), (30.0, 1), (30.0, 10), (64.0, 0.01), (1e6, 3)])
+def test_a_cap_is_accurate_near_zero_and_when_it_saturates(kernel, softcap, spread, dtype):
+    x, labels = (normal(0, (5, 8197)) * spread).astype(dtype), np.arange(5) * 999
     x[0, 1:3] = -np.inf, np.inf if softcap < 100 else 0
     ours, oracle = (functools.partial(f, softcap=softcap) for f in (jk.cross_entropy, support.loss_oracle))
-    support.assert_matches_oracle(ours, oracle, x, labels, tolerance=1e-5)
+    support.assert_matches_oracle(ours, oracle, x, labels, tolerance=1e-5 if dtype == F32 else 4e-3)
+    with jax.enable_x64():
+        losses = np.asarray(oracle(x.astype(np.float64), labels))
+    assert_close(ours(x, labels), losses, 1e-5)  # They are float32 for any logits.
 
 
 @pytest.mark.parametrize("softcap", [0, -1.0, np.inf, "30"])

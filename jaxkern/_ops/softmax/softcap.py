@@ -1,0 +1,38 @@
+"""`cap * tanh(x / cap)` inside a kernel, in few enough instructions to hide behind the memory traffic.
+
+The GPU's own tanh has only 11 good bits, so this is `cap - 2 * cap / (1 + exp(2 * x / cap))`. That is off by up to
+2e-7 times the cap, however small x is.
+"""
+
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+_SMALL_CAP = 64  # Up to here, that error is under 1e-5, far below what rounding a logit to 16 bits has cost.
+_MAX_EXPONENT = 120.0  # tanh is long since 1 there, and the reciprocal of 2 ** 120 is still a normal number.
+_RECIPROCAL_BITS = 0x7EF311C7  # Less a float's bits, these are its reciprocal's to within 5%.
+
+
+def with_slope(x: jax.Array, cap: float | None, stored_as: Any) -> tuple[jax.Array, jax.Array | None]:
+    """The capped x and its derivative, or x and None. x is float32, and was loaded from dtype `stored_as`."""
+    if cap is None:
+        return x, None
+    e = jnp.exp2(jnp.minimum(x * (2 * math.log2(math.e) / cap), _MAX_EXPONENT))
+    reciprocal = _reciprocal(1 + e)
+    capped = cap - (2 * cap) * reciprocal
+    if cap > _SMALL_CAP or stored_as.itemsize > 2:  # Near zero, four terms of the Taylor series are exact.
+        square = jnp.square(x * (1 / cap))
+        series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
+        capped = jnp.where(square < 1 / 25, series, capped)
+    return capped, (e * reciprocal) * (4 * reciprocal)
+
+
+def _reciprocal(x: jax.Array) -> jax.Array:
+    """By Newton's method. The special function units have an eighth of the FMA rate, and two exps keep them busy."""
+    y = lax.bitcast_convert_type(_RECIPROCAL_BITS - lax.bitcast_convert_type(x, jnp.int32), jnp.float32)
+    error = 1 - x * y
+    y += y * (error + error * error)
+    return y + y * (1 - x * y)
