@@ -23,11 +23,12 @@ from jaxkern._rewrite.patterns import (
     siblings,
     skip,
     stacked,
+    tied,
 )
 
 # Those that find an op in plain jnp come before those that fuse around one.
 FINDERS = (norm, loss, packed, rope)
-PATTERNS = (*FINDERS, residual, norm_rope, skip, logits, activation, siblings, stacked)
+PATTERNS = (*FINDERS, residual, norm_rope, skip, logits, tied, activation, siblings, stacked)
 _INTERPRETED = 'backend "interpret" cannot run under jax.checkpoint'
 _DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
 

@@ -124,6 +124,13 @@ def test_a_scan_stacks_bfloat16_gradients_with_the_same_bits(stack):
     assert_same_bits(*(jax.jit(each, compiler_options=with_casts)(*STACKED) for each in gradients))
 
 
+@pytest.mark.parametrize(("width", "barriers"), [(576, 1), (2048, 0)])
+def test_only_a_small_gradient_is_made_apart_from_its_stack(width, barriers):
+    x, matrices = jax.ShapeDtypeStruct((8, width), BF16), jax.ShapeDtypeStruct((3, width, width), jnp.float32)
+    gradient = jax.make_jaxpr(jax.grad(lambda x, m: jk.accelerate(scanned(dense))(x, m)[1].sum(), 1))(x, matrices)
+    assert str(gradient).count("optimization_barrier") == barriers
+
+
 def test_second_derivatives_through_those_gradients():
     def curvature(f):
         gradient = jax.grad(lambda matrices: f(STACKED[0], matrices)[1].sum())

@@ -12,8 +12,11 @@ from jax import lax
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jaxkern._core.notes import Note
+from jaxkern._gpu.card import Target
 from jaxkern._rewrite.graph import Graph
 from jaxkern._rewrite.nodes import Node
+
+_TILE = 128 * 128  # The part of a product that cuBLAS typically gives one block.
 
 
 def rewrite(graph: Graph, node: Node) -> None:
@@ -49,7 +52,14 @@ def _differentiated_as(x: jax.Array, narrow: jax.Array) -> jax.Array:
     return x
 
 
-_differentiated_as.defjvp(lambda primals, tangents: (primals[0], tangents[1].astype(primals[0].dtype)))
+@_differentiated_as.defjvp
+def _differentiated_as_jvp(primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, _), (_, tangent) = primals, tangents
+    # XLA would have the gradient's product write straight into the stack, and it does not tune such a product.
+    # One with fewer tiles than there are multiprocessors then misses split-K, which costs more than a copy.
+    if x.size < _TILE * Target.of(interpret=False).card.multiprocessors:
+        tangent = lax.optimization_barrier(tangent)
+    return x, tangent.astype(x.dtype)
 
 
 def _is_only_narrowed(jaxpr: Jaxpr, var: Any) -> bool:

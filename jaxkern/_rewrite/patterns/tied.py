@@ -1,0 +1,78 @@
+"""Gives a float32 table that makes both the embeddings and the logits its gradient in one piece.
+
+JAX would scatter the embeddings' part into zeros, and add the product's part to that in a pass over the table.
+If the product writes float32 and the scatter adds float32, XLA scatters straight into the product's result.
+"""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._core.notes import Note
+from jaxkern._ops.softmax.loss_kernels import CrossEntropy
+from jaxkern._rewrite.graph import Graph, rebind
+from jaxkern._rewrite.nodes import Node, Value, is_cast
+from jaxkern._rewrite.products import Product
+
+
+def rewrite(graph: Graph, node: Node) -> None:
+    if not node.op(CrossEntropy) or not (product := Product.of(node.operands.logits)):
+        return
+    dot, (x, matrix) = product.dot, product.dot.inputs
+    transposed = (move := matrix.made_by("transpose")) is not None and tuple(move.params["permutation"]) == (1, 0)
+    narrow = move.inputs[0] if move and transposed else matrix
+    if not (cast := narrow.node) or not is_cast(cast) or len(narrow.users) > 1 or len(matrix.users) > 1:
+        return
+    table, (contracted, batch) = cast.inputs[0], dot.params["dimension_numbers"]
+    if (
+        len(table.shape) != 2
+        or any(batch)
+        or [*map(tuple, contracted)] != [(len(x.shape) - 1,), (int(not transposed),)]
+    ):
+        return
+    if table.dtype != jnp.float32 or narrow.dtype.itemsize != 2 or not narrow.dtype == x.dtype == dot.output.dtype:
+        return
+    # Devices that add up their gradients would have twice the bytes to exchange.
+    if any(mesh.size > 1 or not mesh.are_all_axes_auto for each in (x, table) if not (mesh := _mesh(each)).empty):
+        return
+    if not (lookups := _lookups(table, but=cast)):
+        return
+
+    (logits,) = graph.replace([dot.output], functools.partial(_project, dot.params["precision"]), x, table, at=dot)
+    logits.notes.append(Note(None, "tied table's two gradients added without a pass of their own"))
+    for lookup in (each for each in lookups if each.inputs[0] is not table):  # Its result is cast instead.
+        gather = functools.partial(rebind, lookup, params=lookup.params)
+        graph.replace([lookup.output], gather, [table, lookup.inputs[1]], at=lookup)
+
+
+def _mesh(value: Value) -> Any:
+    return value.aval.sharding.mesh
+
+
+def _lookups(table: Value, *, but: Node) -> list[Node]:
+    """The gathers that read the table or a cast of it. Empty if anything else but the node `but` does."""
+    others = [user for user in table.users if user is not but]
+    readers = [reader for user in others for reader in (user.output.users if is_cast(user) else [user])]
+    return readers if all(reader.name == "gather" for reader in readers) else []
+
+
+@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
+def _project(precision: Any, x: jax.Array, table: jax.Array) -> jax.Array:
+    return _project_forward(precision, x, table)[0]
+
+
+def _project_forward(precision: Any, x: jax.Array, table: jax.Array) -> tuple[jax.Array, Any]:
+    narrow = table.astype(x.dtype)
+    return jnp.tensordot(x, narrow, (-1, 1), precision=precision), (x, narrow)
+
+
+def _project_backward(precision: Any, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
+    (x, narrow), rows = saved, tuple(range(dy.ndim - 1))
+    dtable = lax.dot_general(dy, x, ((rows, rows), ((), ())), precision, preferred_element_type=jnp.float32)
+    return jnp.matmul(dy, narrow, precision=precision), dtable
+
+
+_project.defvjp(_project_forward, _project_backward)
