@@ -17,7 +17,7 @@ from tests import support
 from tests.support import BF16, F16, F32, TOLERANCES, f64
 
 DTYPES = [F32, BF16, F16]
-SUMMED = ("softmax", "log_softmax", "cross_entropy", "row_sum", "col_sum")
+SUMMED = ("softmax", "log_softmax", "cross_entropy", "softcap", "row_sum", "col_sum")
 VALUES = ["normal", "offset", "row scales", "spike", "ties", "nan"]
 
 
@@ -106,9 +106,10 @@ def softmax(draw, log):
     return jk.log_softmax if log else jk.softmax, oracle, draw.shape(2**18), []
 
 
-def cross_entropy(draw):
+def cross_entropy(draw, caps=()):
     shape = draw.shape(2**19)
     options = {"label_smoothing": draw.choice([0.0, 0.1]), "z_loss": draw.choice([0.0, 1e-4])}
+    options |= {"softcap": draw.choice(caps)} if caps else {}
     labels = draw.numpy.choice(np.int32([0, shape[1] // 3, shape[1] - 1]), shape[0])
     call = functools.partial(jk.cross_entropy, labels=labels, reuse_logits=draw.random() < 0.5, **options)
     return call, functools.partial(support.loss_oracle, labels=labels, **options), shape, []
@@ -128,6 +129,7 @@ CALLS = {
     **{name: functools.partial(total, axis=i) for i, name in enumerate(["col_sum", "row_sum"])},
     "apply_rope": apply_rope,
     "cross_entropy": cross_entropy,
+    "softcap": functools.partial(cross_entropy, caps=(0.5, 30.0, 50.0, 200.0)),
 }
 seeds = pytest.mark.parametrize(
     ("name", "seed"), [("interpret", 0), *(pytest.param("mosaic", seed, marks=pytest.mark.gpu) for seed in range(5))]
@@ -165,7 +167,7 @@ def test_values_and_gradients(name, seed, op):
         # A gradient can cancel to far less than its terms, as in a softmax's certain row. The terms have the
         # size of the cotangent, or less where a norm divides them by a large x.
         dy, x = (np.nan_to_num(f64(each)) for each in (jax.tree.leaves(cotangents)[0], args[0]))
-        terms = np.linalg.norm(dy, axis=-1) if dy.shape == shape else np.abs(dy) * (op == "cross_entropy")
+        terms = np.linalg.norm(dy, axis=-1) if dy.shape == shape else np.abs(dy) * (op in ("cross_entropy", "softcap"))
         if "norm" in op:
             terms /= np.maximum(np.sqrt(np.mean(x * x, axis=-1)), 1)
         for got, expected in zip(gradients, want_gradients, strict=True):
