@@ -21,24 +21,14 @@ from jaxkern._rewrite.products import Product
 def rewrite(graph: Graph, node: Node) -> None:
     if not node.op(CrossEntropy) or not (product := Product.of(node.operands.logits)):
         return
-    dot, (x, matrix) = product.dot, product.dot.inputs
-    transposed = (move := matrix.made_by("transpose")) is not None and tuple(move.params["permutation"]) == (1, 0)
-    narrow = move.inputs[0] if move and transposed else matrix
-    if not (cast := narrow.node) or not is_cast(cast) or len(narrow.users) > 1 or len(matrix.users) > 1:
+    dot, x = product.dot, product.dot.inputs[0]
+    if not (cast := _cast_of_table(dot)) or not (lookups := _lookups(table := cast.inputs[0], but=cast)):
         return
-    table, (contracted, batch) = cast.inputs[0], dot.params["dimension_numbers"]
-    if (
-        len(table.shape) != 2
-        or any(batch)
-        or [*map(tuple, contracted)] != [(len(x.shape) - 1,), (int(not transposed),)]
-    ):
-        return
-    if table.dtype != jnp.float32 or narrow.dtype.itemsize != 2 or not narrow.dtype == x.dtype == dot.output.dtype:
+    if table.dtype != jnp.float32 or x.dtype.itemsize != 2 or not x.dtype == cast.output.dtype == dot.output.dtype:
         return
     # Devices that add up their gradients would have twice the bytes to exchange.
-    if any(mesh.size > 1 or not mesh.are_all_axes_auto for each in (x, table) if not (mesh := _mesh(each)).empty):
-        return
-    if not (lookups := _lookups(table, but=cast)):
+    meshes = (each.aval.sharding.mesh for each in (x, table))
+    if any(mesh.size > 1 or mesh.explicit_axes or mesh.manual_axes for mesh in meshes):
         return
 
     (logits,) = graph.replace([dot.output], functools.partial(_project, dot.params["precision"]), x, table, at=dot)
@@ -48,8 +38,16 @@ def rewrite(graph: Graph, node: Node) -> None:
         graph.replace([lookup.output], gather, [table, lookup.inputs[1]], at=lookup)
 
 
-def _mesh(value: Value) -> Any:
-    return value.aval.sharding.mesh
+def _cast_of_table(dot: Node) -> Node | None:
+    """The cast in `x @ cast(table).T`, if the product is that and nothing else reads the cast."""
+    (x, matrix), axis = dot.inputs, 1
+    (of_x, of_matrix), batch = dot.params["dimension_numbers"]
+    if len(matrix.shape) != 2 or any(batch) or len(matrix.users) > 1:
+        return None
+    if move := matrix.made_by("transpose"):
+        matrix, axis = move.inputs[0], move.params["permutation"].index(1)
+    along_rows = (*of_x, *of_matrix) == (len(x.shape) - 1, axis)
+    return matrix.node if along_rows and is_cast(matrix.node) and len(matrix.users) == 1 else None
 
 
 def _lookups(table: Value, *, but: Node) -> list[Node]:
