@@ -38,10 +38,9 @@ def loss_of(logits, dtype=BF16):
     return loss
 
 
-@pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.parametrize("logits", [in_flax, cast_after_the_lookup, two_lookups])
-def test_its_gradient_is_never_rounded_to_16_bits(kernel, logits, dtype):
-    loss = loss_of(logits, dtype)
+def test_its_gradient_is_never_rounded_to_16_bits(kernel, logits):
+    loss = loss_of(logits)
     assert CHANGE in changes(jk.accelerate(loss), TABLE)
     assert kernels(jk.accelerate(loss), TABLE) == {"cross_entropy": 1}
     program = jax.make_jaxpr(jax.grad(jk.accelerate(loss)))(TABLE)
@@ -77,11 +76,12 @@ def one_cast(table, dtype):
     [
         one_cast,
         lambda table, dtype: in_flax(table, F32),
+        lambda table, dtype: in_flax(table, F16),
         lambda table, dtype: in_flax(table, dtype) + table.sum(),
         lambda table, dtype: jnp.ones((*TOKENS.shape, 32), dtype) @ table.astype(dtype).T,
         lambda table, dtype: jnp.tile(table[TOKENS].astype(dtype), 2) @ table.astype(dtype),
     ],
-    ids=["one cast", "float32", "another reader", "no lookup", "not transposed"],
+    ids=["one cast", "float32", "float16", "another reader", "no lookup", "not transposed"],
 )
 def test_other_uses_of_a_table_stay(logits):
     loss = loss_of(logits)

@@ -24,7 +24,7 @@ def rewrite(graph: Graph, node: Node) -> None:
     dot, x = product.dot, product.dot.inputs[0]
     if not (cast := _cast_of_table(dot)) or not (lookups := _lookups(table := cast.inputs[0], but=cast)):
         return
-    if table.dtype != jnp.float32 or x.dtype.itemsize != 2 or not x.dtype == cast.output.dtype == dot.output.dtype:
+    if table.dtype != jnp.float32 or any(each.dtype != jnp.bfloat16 for each in (x, cast.output, dot.output)):
         return
     # Devices that add up their gradients would have twice the bytes to exchange.
     meshes = (each.aval.sharding.mesh for each in (x, table))
@@ -57,20 +57,17 @@ def _lookups(table: Value, *, but: Node) -> list[Node]:
     return readers if all(reader.name == "gather" for reader in readers) else []
 
 
-@functools.partial(jax.custom_vjp, nondiff_argnums=(0,))
-def _project(precision: Any, x: jax.Array, table: jax.Array) -> jax.Array:
-    return _project_forward(precision, x, table)[0]
+def _product(precision: Any, x: jax.Array, table: jax.Array) -> jax.Array:
+    return jnp.tensordot(x, table.astype(x.dtype), (-1, 1), precision=precision)
 
 
-def _project_forward(precision: Any, x: jax.Array, table: jax.Array) -> tuple[jax.Array, Any]:
-    narrow = table.astype(x.dtype)
-    return jnp.tensordot(x, narrow, (-1, 1), precision=precision), (x, narrow)
+_project = jax.custom_jvp(_product, nondiff_argnums=(0,))
 
 
-def _project_backward(precision: Any, saved: Any, dy: jax.Array) -> tuple[jax.Array, jax.Array]:
-    (x, narrow), rows = saved, tuple(range(dy.ndim - 1))
-    dtable = lax.dot_general(dy, x, ((rows, rows), ((), ())), precision, preferred_element_type=jnp.float32)
-    return jnp.matmul(dy, narrow, precision=precision), dtable
-
-
-_project.defvjp(_project_forward, _project_backward)
+@_project.defjvp
+def _project_jvp(precision: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
+    (x, table), (dx, dtable) = primals, tangents
+    # The transpose keeps this algorithm and result type, so it multiplies bfloat16 operands and writes float32.
+    algorithm, axes = lax.DotAlgorithmPreset.BF16_BF16_F32, (((x.ndim - 1,), (1,)), ((), ()))
+    of_table = lax.dot_general(x, dtable, axes, algorithm, preferred_element_type=jnp.float32)
+    return _project(precision, x, table), _product(precision, dx, table) + of_table.astype(x.dtype)
