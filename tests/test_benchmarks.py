@@ -7,11 +7,11 @@ import functools
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
-from jax.flatten_util import ravel_pytree
 
 import jaxkern as jk
-from benchmarks import by_hand, case, harness, ordinary, sweep, train_step
+from benchmarks import by_hand, case, harness, ordinary, steps, sweep, train_step
 from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, normal
 
@@ -95,10 +95,13 @@ def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
 @pytest.mark.parametrize("name", ordinary.MODELS)
 def test_accelerate_keeps_the_ordinary_models_gradients(name):
     model = ordinary.MODELS[name].clone(layers=2, tokens=(2, 128))
-    params, batch = jax.jit(train_step.create, static_argnums=(0, 1))(model, "stock").params, model.batch()
+    jit, batch = functools.partial(jax.jit, compiler_options=steps.COMPILER_OPTIONS | steps.UNTUNED), model.batch()
+    params = jit(model.init)(jax.random.key(0, impl="rbg"), batch)
     with jk.use_backend("mosaic"):
-        got, want = (jax.jit(jax.value_and_grad(f))(params, batch) for f in (jk.accelerate(model.apply), model.apply))
-    assert_close(*((loss, ravel_pytree(grads)[0]) for loss, grads in (got, want)), 3e-2)  # Both round to bfloat16.
+        got, want = (jit(jax.value_and_grad(f))(params, batch) for f in (jk.accelerate(model.apply), model.apply))
+    relative_error = jit(lambda a, b: optax.tree.norm(optax.tree.sub(a, b)) / optax.tree.norm(b))  # Too large to fetch.
+    for a, b in zip(got, want, strict=True):
+        assert relative_error(a, b) <= 3e-2  # Both round to bfloat16.
 
 
 def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():
