@@ -119,7 +119,10 @@ def test_second_derivatives_under_scan(op, platform):
 @pytest.mark.gpu
 @pytest.mark.parametrize("way", ["static", "loop"])
 def test_sliced_operands_and_results(op, way):
-    """XLA folds a slice into a custom call if its size is a multiple of 256 bytes, wherever it starts."""
+    """XLA folds a slice into a custom call if its size is a multiple of 256 bytes, wherever it starts.
+
+    XLA does so with its own cuBLAS calls too, which then fail. So the ops with products need XLA's Triton products on.
+    """
     args = op.inputs(BF16, (4, 16, 2, 128))
     inputs = args, support.cotangents_for(op.call, args)
     run = support.with_gradients(op.call)

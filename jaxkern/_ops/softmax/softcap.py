@@ -1,7 +1,7 @@
 """`cap * tanh(x / cap)` inside a kernel, in few enough instructions to hide behind the memory traffic.
 
 The GPU's own tanh has only 11 good bits, so this is `cap - 2 * cap / (1 + exp(2 * x / cap))`. That is off by up to
-2e-7 times the cap, however small x is.
+3e-7 times the cap, however small x is.
 """
 
 import math
@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_SMALL_CAP = 64  # Up to here, that error is under 1e-5, far below what rounding a logit to 16 bits has cost.
+_SMALL_CAP = 64  # Up to here, that error is under 2e-5, far below what rounding a logit to 16 bits has cost.
 _MAX_EXPONENT = 120.0  # tanh is long since 1 there, and the reciprocal of 2 ** 120 is still a normal number.
 _RECIPROCAL_BITS = 0x7EF311C7  # Less a float's bits, these are its reciprocal's to within 5%.
 
