@@ -5,12 +5,13 @@ import random
 import jax
 import jax.numpy as jnp
 import numpy as np
+import optax
 import pytest
 from jax import lax
 
 import jaxkern as jk
-from tests.rewrite.checks import assert_agree, both, kernels
-from tests.support import normal
+from tests.rewrite.checks import assert_agree, both, changes, kernels
+from tests.support import BF16, normal
 
 N = 8  # Every axis has this length, so that one can be taken for another.
 LABELS = np.random.default_rng(0).integers(-2, N + 2, (N, N), np.int32)
@@ -80,6 +81,14 @@ def rope(m, x, other, scale):
     return m(m.pick(jnp.add, jnp.subtract)(*turned))
 
 
+def tied(m, x, other, scale):
+    table = other[0] / 4
+    embedded = m(jnp.take(m(m(table).astype(BF16)), LABELS % N, axis=m.pick(0, 1)))
+    narrow = m(m(m.pick(table, table.T, other[1] / 4)).astype(BF16))
+    logits = jnp.einsum(m.pick("btd,vd->btv", "btd,dv->btv", "bdt,vd->btv", "btd,vd->bvt"), jnp.sin(embedded), narrow)
+    return optax.softmax_cross_entropy_with_integer_labels(m(logits).astype(jnp.float32), LABELS.T % N)
+
+
 def check(pattern, seed, rate):
     """Returns whether it was still found."""
 
@@ -92,11 +101,11 @@ def check(pattern, seed, rate):
         jax.eval_shape(f, *args)
     except (IndexError, TypeError, ValueError):  # The changes left shapes that do not fit.
         return False
-    assert_agree(*both(f, *args), 2e-5)
-    return bool(kernels(jk.accelerate(f), *args))
+    assert_agree(*both(f, *args), 1.6e-2 if pattern is tied else 2e-5)  # Only that one computes in bfloat16.
+    return "tied" in changes(jk.accelerate(f), *args) if pattern is tied else bool(kernels(jk.accelerate(f), *args))
 
 
-@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, loss, rope])
+@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, loss, rope, tied])
 def test_mutants_keep_their_meaning(pattern):
     assert check(pattern, 0, rate=0)
     found = [check(pattern, seed, rate=0.12) for seed in range(24)]

@@ -66,6 +66,11 @@ def test_transformations(transform):
     assert_agree(*(jax.jit(transform(f))(TABLE) for f in (jk.accelerate(loss), loss)), 1.6e-2)
 
 
+def test_strict_dtype_promotion():
+    with jax.numpy_dtype_promotion("strict"):
+        assert_agree(*both(loss_of(cast_after_the_lookup), TABLE), 1.6e-2)
+
+
 def one_cast(table, dtype):
     narrow = table.astype(dtype)
     return jnp.sin(narrow[TOKENS]) @ narrow.T
