@@ -68,7 +68,7 @@ _project = jax.custom_jvp(_product, nondiff_argnums=(0,))
 def _project_jvp(precision: Any, primals: Any, tangents: Any) -> tuple[jax.Array, jax.Array]:
     (x, table), (dx, dtable) = primals, tangents
     # The transpose keeps this algorithm and result type, so it multiplies bfloat16 operands and writes float32.
-    # The cast of x is only for strict dtype promotion. XLA removes it.
+    # The cast of x is only for strict dtype promotion. XLA drops it for cuBLAS, and fuses it for Triton.
     algorithm, axes = lax.DotAlgorithmPreset.BF16_BF16_F32, (((x.ndim - 1,), (1,)), ((), ()))
     of_table = lax.dot_general(x.astype(dtable.dtype), dtable, axes, algorithm, preferred_element_type=jnp.float32)
     return _project(precision, x, table), _product(precision, dx, table) + of_table.astype(x.dtype)
