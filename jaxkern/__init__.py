@@ -2,6 +2,8 @@
 
 from jaxkern._core.backend import use_backend
 from jaxkern._ops.awq.api import dequantize_awq
+from jaxkern._ops.linear_loss.api import linear_cross_entropy
+from jaxkern._ops.mlp.api import gated_mlp, mlp
 from jaxkern._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.reduce.api import argmax, col_sum, row_sum
 from jaxkern._ops.rope.api import apply_rope, rms_norm_rope, rope
@@ -21,8 +23,11 @@ __all__ = [
     "cross_entropy",
     "dequantize_awq",
     "explain",
+    "gated_mlp",
     "layer_norm",
+    "linear_cross_entropy",
     "log_softmax",
+    "mlp",
     "rms_norm",
     "rms_norm_rope",
     "rope",

@@ -37,6 +37,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         jax.tree.map(partial(np.testing.assert_allclose, rtol=2e-6, atol=2e-6), *results)
 
     x, wide, heads = normal(rows, 768).astype(jnp.bfloat16), normal(rows // 8 + 1, 8197), normal(2, rows, 3, 64)
+    up = normal(768, 1032) / 28
     calls: list[tuple[typing.Any, ...]] = [
         (jk.layer_norm, wide, normal(8197), normal(8197)),
         (jk.rms_norm, x, normal(768)),
@@ -48,6 +49,9 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.softmax, wide),
         (jk.log_softmax, x),
         (jk.cross_entropy, wide, np.arange(len(wide))),
+        (jk.linear_cross_entropy, x, normal(768, 1001) / 28, np.arange(rows) % 1001),
+        (jk.gated_mlp, x, up, up[::-1], up.T),
+        (jk.mlp, x, up, up.T, normal(1032), normal(768)),
         (jk.argmax, wide),
         (jk.row_sum, x),
         (jk.col_sum, x),
@@ -89,7 +93,7 @@ def main() -> int:
             failures += 1
             verdict = f"FAILED ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
         choice = choices.buffer[0].getMessage().split(": ", 1)[1] if choices.buffer else "no backend"
-        print(f"{name:<16}{verdict}: {choice}", flush=True)
+        print(f"{name:<22}{verdict}: {choice}", flush=True)
     print(f"\n{failures} failed." if failures else "\nEvery op matches its reference.")
     return int(failures > 0)
 

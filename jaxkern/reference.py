@@ -1,6 +1,8 @@
 """Each op in plain jnp, with the same arguments less `backend`. The "xla" backend runs this code."""
 
 from jaxkern._ops.awq.reference import dequantize_awq
+from jaxkern._ops.linear_loss.reference import linear_cross_entropy
+from jaxkern._ops.mlp.reference import gated_mlp, mlp
 from jaxkern._ops.norm.reference import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.reduce.reference import argmax, col_sum, row_sum
 from jaxkern._ops.rope.reference import apply_rope, rms_norm_rope, rope
@@ -14,8 +16,11 @@ __all__ = [
     "col_sum",
     "cross_entropy",
     "dequantize_awq",
+    "gated_mlp",
     "layer_norm",
+    "linear_cross_entropy",
     "log_softmax",
+    "mlp",
     "rms_norm",
     "rms_norm_rope",
     "rope",

@@ -14,6 +14,7 @@ __all__ = ["assert_matches_reference"]
 
 # Relative L2 error. Sums over rows and softmax get 1e-5 in float32.
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
+_WITH_PRODUCTS = ("gated_mlp", "mlp", "linear_cross_entropy")
 
 
 def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -21,7 +22,9 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
 
     `op` is one of jaxkern's functions. Gradients are taken for every floating-point array argument,
     with a seeded random cotangent. The relative L2 error may be 2e-6 in float32 (1e-5 for sums over
-    rows and for softmax), 5e-4 in float16 and 4e-3 in bfloat16. Pass `backend="mosaic"` to be sure that the kernel ran.
+    rows and for softmax), 5e-4 in float16 and 4e-3 in bfloat16. An op with matrix products gets the tolerance of
+    their operands, or 1.25 times the error of its reference in the same dtypes if that is more.
+    Pass `backend="mosaic"` to be sure that the kernel ran.
 
     >>> import jax, jaxkern as jk, jaxkern.testing
     >>> jaxkern.testing.assert_matches_reference(jk.rms_norm, jax.random.normal(jax.random.key(0), (4, 64)))
@@ -35,6 +38,8 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
     if name == "argmax":
         np.testing.assert_array_equal(op(**arguments), np.argmax(_float64(inputs["x"]), axis=-1), err_msg=name)
         return
+    if arguments.pop("return_argmax", False):
+        raise ValueError("return_argmax must be False, because rounding may pick another of two close logits")
     results, pullback = jax.vjp(lambda inputs: op(**arguments | inputs), inputs)
     rng = np.random.default_rng(0)
     cotangents = jax.tree.map(lambda y: jnp.zeros_like(y) + rng.standard_normal(y.shape).astype(y.dtype), results)
@@ -51,12 +56,23 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
 
     # A gradient is a sum over rows if its argument, such as a scale or a table, serves many of them.
     shape_of_rows = max([*inputs.values(), *jax.tree.leaves(results)], key=lambda x: (x.ndim, x.size)).shape
-    is_softmax = name in ("softmax", "log_softmax", "cross_entropy")
-    for i, (got, want) in enumerate(zip(jax.tree.leaves(results), jax.tree.leaves(expected), strict=True)):
-        _assert_close(f"{name}: result {i}", got, want, summed=is_softmax or name == "col_sum")
-    for key, got in gradients.items():
-        summed = is_softmax or got.shape != shape_of_rows
-        _assert_close(f"{name}: the gradient of {key}", got, expected_gradients[key], summed=summed)
+    is_softmax = name in ("softmax", "log_softmax", "cross_entropy", "linear_cross_entropy")
+    found, wanted = _named(results, gradients), _named(expected, expected_gradients)
+    limits = {}
+    for key, got in found.items():
+        summed = is_softmax or (name == "col_sum" if key.startswith("result") else got.shape != shape_of_rows)
+        limits[key] = 1e-5 if summed and got.dtype == jnp.float32 else _TOLERANCES[got.dtype.name]
+    if name in _WITH_PRODUCTS:
+        plain, pullback = jax.vjp(lambda inputs: getattr(reference, name)(**others | inputs), inputs)
+        for key, rival in _named(plain, *pullback(cotangents)).items():
+            limits[key] = max(limits[key], _TOLERANCES[inputs["x"].dtype.name], 1.25 * _error(rival, wanted[key]))
+    for key, got in found.items():
+        _assert_close(f"{name}: {key}", got, wanted[key], limits[key])
+
+
+def _named(results: Any, gradients: dict[str, Any]) -> dict[str, Any]:
+    named = {f"result {i}": each for i, each in enumerate(jax.tree.leaves(results))}
+    return named | {f"the gradient of {key}": each for key, each in gradients.items()}
 
 
 def _is_float_array(value: Any) -> bool:
@@ -67,12 +83,17 @@ def _float64(x: Any) -> np.ndarray:
     return np.asarray(x).astype(np.float64)
 
 
-def _assert_close(what: str, got: jax.Array, want: Any, *, summed: bool) -> None:
-    tolerance = 1e-5 if summed and got.dtype == jnp.float32 else _TOLERANCES[got.dtype.name]
+def _error(got: Any, want: Any) -> float:
+    """The relative L2 error, where `want` is finite."""
+    got, want = _float64(got), _float64(want)
+    finite = np.isfinite(want)
+    return float(np.linalg.norm(got[finite] - want[finite]) / (np.linalg.norm(want[finite]) or 1))
+
+
+def _assert_close(what: str, got: jax.Array, want: Any, tolerance: float) -> None:
     actual, want = _float64(got), _float64(want)
     finite = np.isfinite(want)
     if actual.shape != want.shape or not np.array_equal(actual[~finite], want[~finite], equal_nan=True):
         raise AssertionError(f"{what} differs from the reference in its shape, or in where it is NaN or infinite")
-    error, size = np.linalg.norm(actual[finite] - want[finite]), np.linalg.norm(want[finite])
-    if not error <= tolerance * (size or 1):
-        raise AssertionError(f"{what} has relative error {error / (size or 1):.2g}; {got.dtype} allows {tolerance:g}")
+    if not (error := _error(actual, want)) <= tolerance:
+        raise AssertionError(f"{what} has relative error {error:.2g}; {got.dtype} allows {tolerance:g}")

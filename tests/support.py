@@ -154,6 +154,30 @@ def loss_oracle(x, labels, label_smoothing=0.0, z_loss=0.0, softcap=None):
     return -(target * log_p).sum(-1) + z_loss * (x - log_p)[..., 0] ** 2
 
 
+def linear_loss_oracle(x, kernel, labels, bias=0.0, **options):
+    logits = x @ kernel.astype(x.dtype) + jnp.asarray(bias, x.dtype)
+    return loss_oracle(logits.astype(jnp.promote_types(x.dtype, F32)), labels, **options)
+
+
+ACTIVATION_ORACLES = {
+    "silu": lambda x: x * jax.lax.logistic(x),
+    "gelu": lambda x: x / 2 * (1 + jnp.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+    "gelu_exact": lambda x: x / 2 * (1 + jax.lax.erf(x / 2**0.5)),
+    "relu": lambda x: jnp.where(x > 0, x, 0),
+    "relu2": lambda x: jnp.where(x > 0, x * x, 0),
+}
+
+
+def gated_mlp_oracle(x, *matrices, activation="silu"):
+    gate, up, down = (each.astype(x.dtype) for each in matrices)
+    return (ACTIVATION_ORACLES[activation](x @ gate) * (x @ up)) @ down
+
+
+def mlp_oracle(x, up, down, up_bias=0.0, down_bias=0.0, activation="gelu"):
+    up, down, up_bias, down_bias = (jnp.asarray(each, x.dtype) for each in (up, down, up_bias, down_bias))
+    return ACTIVATION_ORACLES[activation](x @ up + up_bias) @ down + down_bias
+
+
 def awq_oracle(qweight, scales, qzeros):
     def unpack(words):
         nibbles = [(words >> 4 * [0, 2, 4, 6, 1, 3, 5, 7].index(column)) & 15 for column in range(8)]

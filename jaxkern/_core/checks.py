@@ -43,6 +43,13 @@ def floats(name: str, value: Any, *, min_rank: int = 0, shape: tuple[int, ...] |
     return x
 
 
+def matrix(name: str, value: Any) -> jax.Array:
+    x = floats(name, value)
+    if x.ndim != 2:
+        raise ValueError(f"{name} must be a matrix; got shape {x.shape}")
+    return x
+
+
 def float_dtype(name: str, value: Any) -> np.dtype:
     try:
         if jnp.issubdtype(value, jnp.floating):

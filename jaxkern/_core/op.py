@@ -27,6 +27,7 @@ class Kernel(abc.ABC):
     plan: Any = dataclasses.field(default=None, kw_only=True)  # A launch shape in place of its own, for sweeps.
     signature: ClassVar[Signature]
     in_place = False  # Whether it writes to its operands through refs, which vmap cannot batch.
+    listed = True  # Whether `explain` counts it as a call of its op. Of an op's forward kernels, one is.
 
     def signature_for(self, operands: Any, /) -> Signature:
         """For kernels whose signature depends on their operands."""
@@ -39,6 +40,10 @@ class Kernel(abc.ABC):
     @abc.abstractmethod
     def launch(self, target: Target, operands: Any, /) -> Any:
         """The function on the GPU, for one device's arrays. None of them is empty."""
+
+    def without_unused(self, used: Any, /) -> "Kernel | None":
+        """A kernel that has None for some results that nothing uses, if there is one. `used` has a flag for each."""
+        return None
 
     def merge(self, results: Any, over: Any) -> Any:
         """Joins the devices' results. `over` has, in the place of each result, the mesh axes to join it across."""
@@ -66,10 +71,10 @@ class Op(Kernel):
         """The obstacle and the drawback for `backend.choose`: the op's own, and those that all ops share."""
         arrays = jax.tree.leaves(operands)
         floats = [x.dtype for x in arrays if jnp.issubdtype(x.dtype, jnp.inexact)]
-        return {
-            "obstacle": primitive.symbolic_obstacle(arrays) or dtype_obstacle(*floats) or self.obstacle(operands),
-            "drawback": self.drawback(operands) or partition.drawback(self.signature_for(operands), operands),
-        }
+        if obstacle := primitive.symbolic_obstacle(arrays) or dtype_obstacle(*floats) or self.obstacle(operands):
+            return {"obstacle": obstacle}
+        drawback = self.drawback(operands) or partition.drawback(self.signature_for(operands), operands)
+        return {"obstacle": None, "drawback": drawback}
 
     def apply(self, name: str, operands: Any, backend: Backend | None) -> Any:
         """Runs on the backend that the caller asks for, or on the better one. `name` is for logs and errors."""
@@ -81,13 +86,24 @@ class Op(Kernel):
                 return notes.mark(self(chosen, operands), notes.Note(name, reason))
             if not isinstance(self, OpWithBackward):
                 return self(chosen, operands)
-            # Operands of one sharding type get cotangents of the type that the backward kernel gives them.
-            # JAX transposes these casts into whatever sums over devices remain.
-            return _with_backward(self, chosen, jax.tree.map(jnp.result_type, operands), partition.vary_alike(operands))
+            return self.differentiable(chosen, operands)
 
 
 class OpWithBackward(Op):
     """An op whose first derivative runs on kernels too."""
+
+    def differentiable(self, backend: Backend, operands: Any) -> Any:
+        """Runs on a backend that `backend.choose` has returned, with `backward` as its derivative."""
+        if backend == "xla":
+            return self.reference(operands)
+        # Operands of one sharding type get cotangents of the type that the backward kernel gives them.
+        # JAX transposes these casts into whatever sums over devices remain.
+        return _with_backward(self, backend, jax.tree.map(jnp.result_type, operands), partition.vary_alike(operands))
+
+    def forward(self, backend: Backend, operands: Any, differentiated: Any, /) -> tuple[Any, Any]:
+        """The results, and what `save` gives."""
+        results = self(backend, operands)
+        return results, self.save(operands, results, differentiated)
 
     def save(self, operands: Any, results: Any, differentiated: Any, /) -> Any:
         """What `backward` needs. `differentiated` has a flag in the place of each operand."""
@@ -99,6 +115,20 @@ class OpWithBackward(Op):
 
         The cotangent of a result that nothing uses comes as None.
         """
+
+
+class Composite(OpWithBackward):
+    """An op whose passes are several steps, each a `Kernel` or plain jnp. XLA partitions the jnp."""
+
+    @abc.abstractmethod
+    def forward(self, backend: Backend, operands: Any, differentiated: Any, /) -> tuple[Any, Any]:
+        """The results, and what `backward` needs. `differentiated` is None if there will be no backward pass."""
+
+    def launch(self, target: Target, operands: Any, /) -> Any:
+        raise TypeError(f"{type(self).__name__} is no single launch")
+
+    def __call__(self, backend: Backend, operands: Any) -> Any:
+        return self.reference(operands) if backend == "xla" else self.forward(backend, operands, None)[0]
 
 
 def dtype_obstacle(*dtypes: Any) -> str | None:
@@ -114,9 +144,7 @@ def _with_backward(op: OpWithBackward, backend: Backend, dtypes: Any, operands: 
 
 
 def _forward(op: OpWithBackward, backend: Backend, dtypes: Any, primals: Any) -> Any:
-    operands = custom_vjp_primal_tree_values(primals)
-    results = op(backend, operands)
-    return results, op.save(operands, results, jax.tree.map(lambda x: x.perturbed, primals))
+    return op.forward(backend, custom_vjp_primal_tree_values(primals), jax.tree.map(lambda x: x.perturbed, primals))
 
 
 def _backward(op: OpWithBackward, backend: Backend, dtypes: Any, saved: Any, cotangents: Any) -> Any:

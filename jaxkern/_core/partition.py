@@ -6,6 +6,7 @@ refuses them on an Explicit one. Here the kernel's `Signature` tells it what may
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -83,6 +84,19 @@ def shard_alike(signature: Signature, operands: Any) -> Any:
     axes = signature.axes(operands)
     arrays = _reshard(arrays, axes.operands, _typed_placement(axes, arrays, mesh), mesh)
     return jax.tree.unflatten(jax.tree.structure(operands), arrays)
+
+
+def with_whole_rows(x: jax.Array) -> jax.Array:
+    """x, with its last axis gathered if an Explicit mesh splits it."""
+    sharding = jax.typeof(x).sharding
+    *leading, last = sharding.spec.partitions
+    return jax.reshard(x, sharding.update(spec=jax.P(*leading))) if last else x
+
+
+def device_count(operands: Any) -> int:
+    """How many devices XLA may spread the operands over, as far as their types show it."""
+    mesh = _mesh(jax.tree.leaves(operands))
+    return math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
 
 
 def vary_alike(operands: Any) -> Any:

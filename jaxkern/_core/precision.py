@@ -1,4 +1,4 @@
-"""Dtype arithmetic that also works under strict dtype promotion."""
+"""Dtype arithmetic that also works under strict dtype promotion, and a maximum that keeps NaN."""
 
 import functools
 from typing import Any
@@ -16,3 +16,13 @@ def promote(*dtypes: Any) -> np.dtype:
 def working(*dtypes: Any) -> np.dtype:
     """The dtype to compute in: float32, unless one of `dtypes` is wider."""
     return promote(jnp.float32, *(dtype for dtype in dtypes if jnp.dtype(dtype).itemsize > 2))
+
+
+def of_product(x: Any, *matrices: Any) -> np.dtype:
+    """The dtype of a product's operands. A 16-bit x decides it, so that float32 parameters are cast down."""
+    return jnp.dtype(x) if jnp.dtype(x).itemsize == 2 else working(x, *matrices)
+
+
+def max_or_nan(x: jax.Array, axis: int) -> jax.Array:
+    """`jnp.max`. On a CPU, that one can miss a NaN in a large array."""
+    return jnp.max(x, axis) + jnp.sum(jnp.where(jnp.isnan(x), x, 0), axis)

@@ -14,8 +14,8 @@ from typing import Any
 import jax
 from jax import export, lax
 from jax.experimental import io_callback
-from jax.extend.core import Primitive, no_effects
-from jax.interpreters import ad, batching, mlir
+from jax.extend.core import JaxprEqn, Primitive, no_effects
+from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkern._core import partition
 from jaxkern._core.backend import Backend
@@ -117,6 +117,23 @@ def _vmap(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *,
     return results, [0] * len(results)
 
 
+def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+    """Under `jax.checkpoint`, the first forward pass has no use for what a kernel saves for the backward pass."""
+    call = eqn.params["call"]
+    if not any(used) and not eqn.effects:
+        return [False] * len(eqn.invars), None
+    if kernel := call.kernel.without_unused(call.result_tree.unflatten(used)):
+        # Only the tree of the results matters here, and that is the same for any shapes.
+        avals: list[Any] = [x.aval for x in eqn.invars]
+        plain = (jax.ShapeDtypeStruct(aval.shape[call.vmap_axes :], aval.dtype) for aval in avals)
+        with jax.sharding.use_abstract_mesh(jax.sharding.AbstractMesh((), ())):
+            results = jax.eval_shape(kernel.reference, call.operand_tree.unflatten(plain))
+        kept = [x for x, y in zip(eqn.outvars, call.result_tree.flatten_up_to(results), strict=True) if y is not None]
+        call = dataclasses.replace(call, kernel=kernel, result_tree=jax.tree.structure(results))
+        eqn = eqn.replace(outvars=kept, params=eqn.params | {"call": call})
+    return [True] * len(eqn.invars), eqn
+
+
 def _lower(ctx: Any, *values: Any, call: Call, platform: str, **_: Any) -> Any:
     # vmap can make a shape empty or symbolic after the op has chosen its backend.
     obstacle = symbolic_obstacle(ctx.avals_in) or partition.export_obstacle(ctx)
@@ -131,6 +148,7 @@ def _lower(ctx: Any, *values: Any, call: Call, platform: str, **_: Any) -> Any:
 
 
 ad.primitive_jvps[kernel_p] = _jvp
+partial_eval.dce_rules[kernel_p] = _drop_unused
 batching.fancy_primitive_batchers[kernel_p] = _vmap
 mlir.register_lowering(kernel_p, functools.partial(_lower, platform="cuda"), platform="cuda")
 mlir.register_lowering(kernel_p, functools.partial(_lower, platform="cpu"))  # And any other.

@@ -16,10 +16,16 @@ type Ref = Any  # Pallas has no public type for it.
 
 REDUCTION_BYTES = WARPGROUP * 16 * 4  # Scratch for `jnp.sum`: sixteen floats a thread between barriers.
 
-# Since JAX 0.12, inline code must say which refs it only reads, and a plain store refuses uncoalesced layouts.
-_READ_ONLY: dict[str, Any] = {"write": False} if hasattr(plgpu.RefType, "write") else {}
-READ_REF, WRITE_REF = plgpu.RefType(**_READ_ONLY), plgpu.RefType()
-_unchecked_store = getattr(plgpu, "store", None)
+_unchecked_store = getattr(plgpu, "store", None)  # Since JAX 0.12, a plain store refuses uncoalesced layouts.
+
+
+def ref_type(transforms: tuple[Any, ...] = (), *, write: bool) -> Any:
+    """The type of a ref that inline code takes. Since JAX 0.12 it says whether the code writes to it."""
+    access: dict[str, Any] = {"write": write} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(transforms, **access)
+
+
+READ_REF, WRITE_REF = ref_type(write=False), ref_type(write=True)
 
 
 def launch(
@@ -32,6 +38,7 @@ def launch(
     scratch_types: Any = (),
     warpgroups: int = 1,
     cluster_size: int = 1,
+    reduction_bytes: int = REDUCTION_BYTES,
     approx_math: bool = False,
 ) -> Callable[..., Any]:
     """`body` as a function of arrays, run by `clusters` clusters of `cluster_size` blocks.
@@ -57,7 +64,7 @@ def launch(
         compiler_params=plgpu.CompilerParams(
             lowering_semantics=plgpu.LoweringSemantics.Lane,
             unsafe_no_auto_barriers=True,
-            reduction_scratch_bytes=REDUCTION_BYTES,
+            reduction_scratch_bytes=reduction_bytes,
             approx_math=approx_math,
         ),
         interpret=plgpu.InterpretGPUParams(detect_races=one_device) if target.interpret else None,

@@ -80,7 +80,8 @@ def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[tuple
         if node.eqn.primitive is notes.note_p:
             yield (node.params["note"].op or "", False, node.params["note"].reason, here.line), here.times
         elif call := node.call or (node.params["call"] if node.eqn.primitive is kernel_p else None):
-            if not (isinstance(call.kernel, Step) and not call.kernel.options.apply):  # Adam leaves a note then.
+            leaves_note = isinstance(call.kernel, Step) and not call.kernel.options.apply
+            if call.kernel.listed and not leaves_note:
                 yield (_SCOPES.findall(scopes)[-1], True, _remarks(node, call, scopes), here.line), here.times
         else:
             here = here._replace(times=here.times * (node.params["length"] if node.eqn.primitive.name == "scan" else 1))

@@ -22,7 +22,7 @@ from jaxkern._core.op import Op, OpWithBackward
 from jaxkern._core.partition import varying_axes
 from jaxkern._core.primitive import kernel_p
 from jaxkern._rewrite import facts, sources
-from jaxkern._rewrite.nodes import Facts, Mismatch, Node, Value
+from jaxkern._rewrite.nodes import Facts, Mismatch, Node, Recomputed, Value
 
 PLACED = "placed"  # The scope of a kernel that a pattern has put in.
 _SUBSTANTIAL = {"dot_general", "conv_general_dilated", "scan", "while", kernel_p.name}
@@ -35,11 +35,17 @@ class Graph:
         known: Facts about the arguments.
         eager: No jit encloses the jaxpr, so a large jit inside it must stay one compiled program.
         refusal: If given, nothing is replaced, and each pattern that is found gets this reason instead.
-        recomputed: Whether a checkpoint encloses the jaxpr.
+        recomputed: What the checkpoints around the jaxpr recompute.
     """
 
     def __init__(
-        self, jaxpr: Jaxpr, known: Sequence[Facts], *, eager: bool, refusal: str | None, recomputed: bool = False
+        self,
+        jaxpr: Jaxpr,
+        known: Sequence[Facts],
+        *,
+        eager: bool,
+        refusal: str | None,
+        recomputed: Recomputed = Recomputed.NOTHING,
     ) -> None:
         self.eager, self.refusal, self.recomputed, self.changed = eager, refusal, recomputed, False
         self._positions = itertools.count()

@@ -1,6 +1,7 @@
 """The values and nodes of a `Graph`, and the questions that several patterns ask of them."""
 
 import dataclasses
+import enum
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
@@ -30,6 +31,14 @@ class Mismatch(Exception):
 
 class NearMiss(Exception):
     """A `Mismatch` that `explain` should report. Its arguments are the name of the op, and the reason."""
+
+
+class Recomputed(enum.IntEnum):
+    """What the checkpoints around a jaxpr have the backward pass work out again."""
+
+    NOTHING = 0
+    ALL = 1
+    BY_POLICY = 2
 
 
 class Facts(NamedTuple):

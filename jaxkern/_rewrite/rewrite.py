@@ -10,11 +10,13 @@ from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jaxkern._core import backend, notes
 from jaxkern._rewrite import facts, graph
-from jaxkern._rewrite.nodes import Facts, Mismatch, NearMiss, Node, Value
+from jaxkern._rewrite.nodes import Facts, Mismatch, NearMiss, Node, Recomputed, Value
 from jaxkern._rewrite.patterns import (
     activation,
+    linear_loss,
     logits,
     loss,
+    mlp,
     norm,
     norm_rope,
     packed,
@@ -23,12 +25,11 @@ from jaxkern._rewrite.patterns import (
     siblings,
     skip,
     stacked,
-    tied,
 )
 
 # Those that find an op in plain jnp come before those that fuse around one.
-FINDERS = (norm, loss, packed, rope)
-PATTERNS = (*FINDERS, residual, norm_rope, skip, logits, tied, activation, siblings, stacked)
+FINDERS = (norm, loss, mlp, packed, rope)
+PATTERNS = (*FINDERS, residual, norm_rope, skip, linear_loss, logits, activation, siblings, stacked)
 _INTERPRETED = 'backend "interpret" cannot run under jax.checkpoint'
 _DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
 
@@ -55,7 +56,7 @@ def apply(program: graph.Graph, patterns: Sequence[Any]) -> None:
 
 
 def rewritten(
-    jaxpr: Jaxpr, known: Sequence[Facts], *, eager: bool = False, recomputed: bool = False
+    jaxpr: Jaxpr, known: Sequence[Facts], *, eager: bool = False, recomputed: Recomputed = Recomputed.NOTHING
 ) -> Callable[..., list[Any]] | None:
     """The function that evaluates the jaxpr with the patterns applied, or None if they change nothing.
 
@@ -102,9 +103,12 @@ def bodies(node: Node, *, eager: bool = False) -> dict[str, list[tuple[Jaxpr, li
     return {"branches": [body(branch, node.inputs[1:]) for branch in params["branches"]]} if name == "cond" else {}
 
 
-def _with_new_bodies(node: Node, eager: bool, recomputed: bool) -> Callable[..., list[Any]] | None:
+def _with_new_bodies(node: Node, eager: bool, recomputed: Recomputed) -> Callable[..., list[Any]] | None:
     """What evaluates a node with the jaxprs inside it rewritten, or None if they stay as they are."""
-    params, recomputed = dict(node.params), recomputed or node.name == "remat2"
+    params = dict(node.params)
+    if node.name == "remat2":
+        saves = params["policy"] not in (None, jax.checkpoint_policies.nothing_saveable)
+        recomputed = max(recomputed, Recomputed.BY_POLICY if saves else Recomputed.ALL)
     for key, each in ({} if node.name == "settled" else bodies(node, eager=eager)).items():
         if node.name == "shard_map":  # Its body can be traced only inside it.
             return jax.shard_map(
@@ -125,7 +129,7 @@ def _with_new_bodies(node: Node, eager: bool, recomputed: bool) -> Callable[...,
     return None
 
 
-def _rewritten_jaxpr(jaxpr: Jaxpr, known: list[Facts], recomputed: bool) -> Jaxpr | None:
+def _rewritten_jaxpr(jaxpr: Jaxpr, known: list[Facts], recomputed: Recomputed) -> Jaxpr | None:
     versions = _versions.setdefault(jaxpr, {})
     key = (*known, recomputed, backend.requested(None), notes.explaining.value)
     if key not in versions:

@@ -14,7 +14,7 @@ import pytest
 import jaxkern as jk
 import jaxkern.optim
 from tests import support
-from tests.support import F32, normal
+from tests.support import BF16, F32, TOLERANCES, normal
 
 SHAPE = (4, 6, 2, 64)  # batch, seq, heads, width
 TABLE_LEN = 50
@@ -34,6 +34,7 @@ class Op:
     oracle: Callable  # Takes the dtype of x first.
     kernels: tuple[str, ...]  # Of the forward pass, then of the backward pass if it has one.
     float32_tolerance: float | None = None  # Where it is not the usual one.
+    narrow: bool = False  # Whether it casts x to bfloat16 first, because its kernel takes no float32.
 
     def inputs(self, dtype=F32, shape=SHAPE, seed=0):
         def make(i, kind):
@@ -84,7 +85,12 @@ class Op:
         y = jax.tree.leaves(self.call(x, *rest))[0]
         return y if y.shape == x.shape else x + (y[..., None] if y.shape == x.shape[:-1] else y) / 64
 
+    def assert_close(self, got, want, tolerance=None, summed=False, roundings=4):
+        """For two ways to run it. In bfloat16, each errs by the usual tolerance at each of a few roundings."""
+        support.assert_close(got, want, roundings * TOLERANCES["bfloat16"] if self.narrow else tolerance, summed)
+
     def assert_matches_oracle(self, dtype, shape):
+        dtype = BF16 if self.narrow else dtype
         tolerance = self.float32_tolerance if dtype == F32 else None
         support.assert_matches_oracle(
             self.call,
@@ -118,6 +124,23 @@ def projected(norm, x, scale, matrix):
     return jnp.einsum("...i,ij->...j", y, matrix.astype(x.dtype), precision="highest", out_sharding=out_sharding)
 
 
+def narrowed(op):
+    """An op on x in bfloat16, with a result of at least x's precision. float64 stays."""
+
+    def call(x, *rest):
+        y = op(x if x.dtype == np.float64 else x.astype(BF16), *rest)
+        if y.shape != x.shape:
+            return y
+        sharding = jax.typeof(x).sharding
+        return jax.reshard(y.astype(x.dtype), sharding) if sharding.mesh.explicit_axes else y.astype(x.dtype)
+
+    return call
+
+
+def linear_loss(x, kernel, labels, bias):
+    return jk.linear_cross_entropy(x, kernel, labels, bias=bias, **LOSS)
+
+
 def untyped(oracle, *first, **options):
     return lambda dtype, *args: oracle(*first, *args, **options)
 
@@ -144,6 +167,9 @@ OPS = [
     Op("cross_entropy", functools.partial(jk.cross_entropy, **LOSS), "xl", untyped(support.loss_oracle, **LOSS), passes("cross_entropy"), 1e-5),
     Op("softcap", functools.partial(jk.cross_entropy, softcap=2.0, **LOSS), "xl", untyped(support.loss_oracle, softcap=2.0, **LOSS), passes("cross_entropy"), 1e-5),
     Op("reuse_logits", functools.partial(jk.cross_entropy, reuse_logits=True), "xl", untyped(support.loss_oracle), passes("cross_entropy"), 1e-5),
+    Op("linear_cross_entropy", narrowed(linear_loss), "xmlv", untyped(support.linear_loss_oracle, **LOSS), ("linear_cross_entropy",) * 2, narrow=True),
+    Op("gated_mlp", narrowed(jk.gated_mlp), "xmmm", untyped(support.gated_mlp_oracle), passes("mlp"), narrow=True),
+    Op("mlp", narrowed(jk.mlp), "xmmvv", untyped(support.mlp_oracle), passes("mlp"), narrow=True),
     Op("argmax", lambda x: x * jk.argmax(x)[..., None].astype(x.dtype), "x", lambda _, x: x * x.argmax(-1)[..., None], ("argmax",)),
     Op("row_sum", jk.row_sum, "x", lambda _, x: x.sum(-1), ("row_sum",)),
     Op("col_sum", jk.col_sum, "x", lambda _, x: x.sum(tuple(range(x.ndim - 1))), ("col_sum",), 1e-5),

@@ -25,7 +25,7 @@ from tests.contract.ops import OPS, SHAPE, every_op, every_rowwise_op
 from tests.support import assert_close, make_mesh
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-SPLIT_ANYWHERE = ("adamw", "cross_entropy", "reuse_logits", "row_sum", "dequantize_awq")
+SPLIT_ANYWHERE = ("adamw", "cross_entropy", "reuse_logits", "linear_cross_entropy", "row_sum", "dequantize_awq")
 GATHERS = r" (all-gather|all-to-all|collective-permute)(-start)?\("
 
 _cache_key, _keys = jax.make_user_context(None), itertools.count()
@@ -69,7 +69,7 @@ def run_sharded(op, mesh, axes, f=None, shape=SHAPE):
     with jax.set_mesh(mesh):
         compiled = jax.jit(support.with_gradients(f or op.call)).lower(args, cotangents).compile()
     got = compiled(args, cotangents)
-    assert_close(got, want, summed=True)
+    op.assert_close(got, want, summed=True)
     assert all(y.sharding.is_equivalent_to(like_x(y), y.ndim) for y in jax.tree.leaves(got[0]) if y.ndim > 1)
     return compiled.as_text()
 
@@ -85,6 +85,8 @@ def assert_gathers_no_rows(op, text):
 def assert_local(op, text):
     """No row is gathered, and each parameter's gradient is summed once."""
     assert_gathers_no_rows(op, text)
+    if op.narrow:  # test_products.py compares their collectives with stock's.
+        return
     summed = re.findall(r"f32\[[\d,]*\]", " ".join(re.findall(r"= (.*) all-reduce(?:-start)?\(", text)))
     vectors = op.arguments.count("v") + (op.name == "col_sum")
     assert summed.count(f"f32[{SHAPE[-1]}]") == vectors
@@ -136,7 +138,7 @@ def test_under_pmap(op, launches):
     got = support.with_gradients(f)(args, cotangents)
     assert launches[-1] == SHAPE[1:]
     with jk.use_backend("xla"):
-        assert_close(got, jax.jit(support.with_gradients(op.call))(args, cotangents), summed=True)
+        op.assert_close(got, jax.jit(support.with_gradients(op.call))(args, cotangents), summed=True)
 
 
 @every_rowwise_op

@@ -17,17 +17,17 @@ from jax.experimental import checkify
 import jaxkern as jk
 from tests import support
 from tests.contract.ops import every_op
-from tests.support import BF16, F32, assert_close, on_both
+from tests.support import BF16, F32, on_both
 
 SMALL = (2, 3, 2, 32)
 
 
-def assert_as_reference(f, *args):
+def assert_as_reference(op, f, *args):
     """`f` gives the same values and gradients as on "xla"."""
     cotangents = support.cotangents_for(f, args)
     got = jax.jit(support.with_gradients(f))(args, cotangents)
     with jk.use_backend("xla"):
-        assert_close(got, jax.jit(support.with_gradients(f))(args, cotangents), summed=True)
+        op.assert_close(got, jax.jit(support.with_gradients(f))(args, cotangents), summed=True)
 
 
 def assert_keeps_kernels(op, f, *args):
@@ -56,7 +56,7 @@ def test_nested_vmap_over_everything_then_x(op, kernel):
     args = stacked(op, 2)
     f = jax.vmap(jax.vmap(op.call), in_axes=(2, *[None] * (len(args) - 1)))
     args = (np.stack([args[0], args[0] * 2], axis=2), *args[1:])
-    assert_as_reference(f, *args)
+    assert_as_reference(op, f, *args)
     assert_keeps_kernels(op, f, *args)
 
 
@@ -68,7 +68,7 @@ def test_per_example_gradients(op, kernel):
     f = jax.vmap(jax.grad(scalar_loss(op), wrt), axes)
     got = jax.jit(f)(*args)
     with jk.use_backend("xla"):
-        assert_close(got, jax.jit(f)(*args), summed=True)
+        op.assert_close(got, jax.jit(f)(*args), summed=True)
 
 
 @every_op
@@ -81,7 +81,7 @@ def test_scan_of_checkpoint(op, platform):
         return jax.lax.scan(jax.checkpoint(layer), x, rest, length=2)[0]
 
     x, *rest = stacked(op, 2)
-    assert_as_reference(layers, x[0], *rest)
+    assert_as_reference(op, layers, x[0], *rest)
     assert_keeps_kernels(op, layers, x[0], *rest)
 
 
@@ -96,7 +96,7 @@ def test_second_derivatives(op, platform):
 
     got = jax.jit(second)(x)
     with jk.use_backend("xla"):
-        assert_close(got, jax.jit(second)(x), summed=True)
+        op.assert_close(got, jax.jit(second)(x), summed=True, roundings=12)
 
 
 @every_op
@@ -112,7 +112,7 @@ def test_second_derivatives_under_scan(op, platform):
 
     got = jax.jit(second)(x)
     with jk.use_backend("xla"):
-        assert_close(got, jax.jit(second)(x), summed=True)
+        op.assert_close(got, jax.jit(second)(x), summed=True, roundings=12)
 
 
 @every_op
@@ -146,7 +146,7 @@ def test_sliced_operands_and_results(op, way):
     tolerance = (
         support.TOLERANCES["bfloat16"] if "m" in op.arguments else None
     )  # Products round to their operands' dtype.
-    assert_close(jax.tree.map(lambda out, y: out[1:-1].reshape(y.shape), got, want), want, tolerance)
+    op.assert_close(jax.tree.map(lambda out, y: out[1:-1].reshape(y.shape), got, want), want, tolerance)
 
 
 @every_op
@@ -174,7 +174,7 @@ def test_symbolic_export(op, platform):
     exported = export.export(jax.jit(run), platforms=["cpu", "cuda"])(*specs)
     args = op.inputs(shape=SMALL)
     with jk.use_backend("xla"):
-        assert_close(exported.call(*args), jax.jit(run)(*args), summed=True)
+        op.assert_close(exported.call(*args), jax.jit(run)(*args), summed=True)
     with jk.use_backend("mosaic"), pytest.raises(ValueError, match="is symbolic"):
         export.export(jax.jit(run), platforms=["cuda"])(*specs)
 
@@ -186,7 +186,7 @@ def test_export_for_two_platforms_keeps_the_kernel(op, platform):
     exported = export.export(jax.jit(op.call), platforms=["cpu", "cuda"])(*args)
     assert ("@mosaic_gpu_v2" in exported.mlir_module()) == bool(op.default_kernels)
     with jk.use_backend("xla"):
-        assert_close(exported.call(*args), op.call(*args), summed=True)
+        op.assert_close(exported.call(*args), op.call(*args), summed=True)
 
 
 @every_op
@@ -212,12 +212,12 @@ def test_checking_modes(op, platform):
     with jax.checking_leaks(), jax.enable_checks(), jax.debug_key_reuse():
         want = jax.jit(run)(*inputs)
     with jax.disable_jit():
-        assert_close(run(*inputs), want, summed=True)
+        op.assert_close(run(*inputs), want, summed=True)
     with jax.debug_nans(), jax.debug_infs():
-        assert_close(run(*inputs), want, summed=True)
+        op.assert_close(run(*inputs), want, summed=True)
     error, got = jax.jit(checkify.checkify(run, checkify.all_checks))(*inputs)
     error.throw()
-    assert_close(got, want, summed=True)
+    op.assert_close(got, want, summed=True)
 
 
 @every_op
@@ -235,7 +235,7 @@ def test_jvp_on_xla(op):
         got = jax.jit(lambda x: jax.jvp(lambda x: op.call(x, *rest), (x,), (tangent,))[1])(x)
     with jax.enable_x64():
         want = jax.jvp(lambda x: op.oracle(F32, x, *support.f64(rest)), (support.f64(x),), (support.f64(tangent),))[1]
-    assert_close(got, want)
+    op.assert_close(got, want)
 
 
 @every_op
@@ -245,7 +245,7 @@ def test_eager_and_donated_calls_agree_and_spare_the_callers_arrays(op, kernel):
     eager = op.call(*args)
     support.assert_same_bits(tuple(args), original)
     donated = jax.jit(op.call, donate_argnums=0)(*args)
-    assert_close(donated, eager)
+    op.assert_close(donated, eager)
     assert jax.eval_shape(op.call, *original) == jax.eval_shape(lambda: eager)
 
 
@@ -258,7 +258,7 @@ def test_x64_mode_with_strict_promotion(op, kernel):
         got = jax.jit(support.with_gradients(op.call))(args, cotangents)
         assert_keeps_kernels(op, op.call, *args)
     assert [x.dtype for x in jax.tree.leaves(got)] == [x.dtype for x in jax.tree.leaves(want)]
-    assert_close(got, want, summed=True)
+    op.assert_close(got, want, summed=True)
 
 
 @every_op
@@ -268,7 +268,7 @@ def test_float64_takes_xla_and_stays_float64(op):
         assert support.cuda_kernels(op.call, *args) == []
         got = jax.tree.leaves(jax.jit(op.call)(*args))[0]
         assert got.dtype == jnp.float64
-        assert_close(got, jax.tree.leaves(op.oracle(jnp.float64, *args))[0], tolerance=1e-12)
+        support.assert_close(got, jax.tree.leaves(op.oracle(jnp.float64, *args))[0], tolerance=1e-12)
         with jk.use_backend("mosaic"), pytest.raises(ValueError, match="not float64"):
             op.call(*args)
 
@@ -286,7 +286,7 @@ def test_cpu_arrays_on_a_gpu_machine(op):
     args = op.inputs()
     on_cpu = op.call(*jax.device_put(args, jax.devices("cpu")[0]))
     assert {device.platform for y in jax.tree.leaves(on_cpu) for device in y.devices()} == {"cpu"}
-    assert_close(op.call(*args), on_cpu)
+    op.assert_close(op.call(*args), on_cpu)
 
 
 @every_op

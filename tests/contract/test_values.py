@@ -13,6 +13,8 @@ from tests.support import BF16, F16, F32
 @every_op
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
 def test_values_and_gradients(op, backend, dtype):
+    if op.narrow and dtype != BF16:
+        pytest.skip("its own tests cover the other dtypes")
     op.assert_matches_oracle(dtype, (3, 7, 3, 64))  # 63 rows leave a partial tile.
 
 

@@ -90,7 +90,7 @@ class CrossEntropy(OpWithBackward):
     def save(self, operands: Operands, results: Statistics, differentiated: Operands) -> BackwardOperands:
         return BackwardOperands(operands.logits, operands.classes, PerRow(operands.labels, results.largest))
 
-    def backward(self, backend: Backend, saved: BackwardOperands, cotangents: Statistics, dtypes: Operands) -> Operands:
+    def backward(self, backend: Backend, saved: BackwardOperands, cotangents: Statistics, dtypes: Any) -> Operands:
         # The largest logit is only a shift. The caller may leave any of the others unused.
         used = cotangents.total, cotangents.picked
         dtotal, dpicked = (jnp.zeros_like(saved.per_row.largest) if each is None else each for each in used)
@@ -113,9 +113,8 @@ class CrossEntropyBackward(Kernel):
     def reference(self, operands: BackwardOperands) -> jax.Array:
         x, per_row = operands.logits.astype(jnp.float32), jax.tree.map(lambda each: each[..., None], operands.per_row)
         classes = lax.broadcast_to_rank(operands.classes, x.ndim)
-        x, cap = self.loss.capped(x), self.loss.softcap
-        slope = None if cap is None else 1 - jnp.square(x / cap)
-        return _cotangent(self.loss, x, slope, classes, per_row).astype(operands.logits.dtype)
+        x = self.loss.capped(x)
+        return _cotangent(self.loss, x, self.loss.slope(x), classes, per_row).astype(operands.logits.dtype)
 
     def launch(self, target: Target, operands: BackwardOperands) -> jax.Array:
         def formula(rows: Rows, x: jax.Array, first_class: Ref, per_row: PerRow) -> dict[str, Any]:

@@ -82,6 +82,10 @@ class Loss:
     def capped(self, x: jax.Array) -> jax.Array:
         return x if self.softcap is None else self.softcap * jnp.tanh(x / self.softcap)
 
+    def slope(self, capped: jax.Array) -> Any:
+        """The soft cap's derivative, given its result."""
+        return 1.0 if self.softcap is None else 1 - jnp.square(capped / self.softcap)
+
     def without_padding(self, x: jax.Array, classes: Any, fill: float) -> jax.Array:
         return x if self.padding_from is None else jnp.where(classes < self.padding_from, x, fill)
 
@@ -101,16 +105,21 @@ class Loss:
 
 
 def checked(logits: Any, labels: Any, *, ignore_index: Any) -> Operands:
-    logits, labels = checks.floats("logits", logits, min_rank=1), checks.indices("labels", labels, saturate=True)
+    logits = checks.floats("logits", logits, min_rank=1)
     width = logits.shape[-1]
     if not width:
         raise ValueError(f"logits must have at least one class; got shape {logits.shape}")
+    labels = checked_labels(labels, width, ignore_index, beside=("logits", logits.shape))
+    return Operands(logits, labels, classes=jnp.arange(width, dtype=jnp.int32))
+
+
+def checked_labels(labels: Any, width: Any, ignore_index: Any, *, beside: tuple[str, tuple[int, ...]]) -> jax.Array:
+    """As `Operands` has them. `beside` is the name and the shape of the argument whose rows they label."""
+    labels, (name, shape) = checks.indices("labels", labels, saturate=True), beside
     if not jnp.issubdtype(labels.dtype, jnp.integer):
         raise TypeError(f"labels must be integers, one class a row; got {labels.dtype}")
-    if labels.shape != logits.shape[:-1]:
-        raise ValueError(
-            f"labels must have shape {logits.shape[:-1]} for logits of shape {logits.shape}; got shape {labels.shape}"
-        )
+    if labels.shape != shape[:-1]:
+        raise ValueError(f"labels must have shape {shape[:-1]} for {name} of shape {shape}; got shape {labels.shape}")
     if ignore_index is not None and not isinstance(ignore_index, numbers.Integral):
         raise TypeError(f"ignore_index must be an integer or None; got {ignore_index!r}")
 
@@ -118,7 +127,7 @@ def checked(logits: Any, labels: Any, *, ignore_index: Any) -> Operands:
     result = jnp.where((labels >= 0) & (labels <= _last_class(width, limits.max)), labels.astype(jnp.int32), INVALID)
     if ignore_index is not None and limits.min <= int(ignore_index) <= limits.max:
         result = jnp.where(labels == labels.dtype.type(ignore_index), IGNORED, result)
-    return Operands(logits, labels=result, classes=jnp.arange(width, dtype=jnp.int32))
+    return result
 
 
 def _last_class(width: Any, most: int) -> Any:

@@ -4,19 +4,18 @@ It takes in casts, reshapes, a slice of the rows and a soft cap. It pads an odd 
 """
 
 import dataclasses
-import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import lax
 
 from jaxkern._core.notes import Note
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
-from jaxkern._ops.softmax.reference import IGNORED, Operands
-from jaxkern._rewrite import facts, products
+from jaxkern._ops.softmax.reference import Operands
+from jaxkern._rewrite import products
 from jaxkern._rewrite.graph import Graph, kernel
-from jaxkern._rewrite.nodes import Node, Value, is_cast, is_row_reshape, unwidened
+from jaxkern._rewrite.nodes import Node, Value
+from jaxkern._rewrite.route import Route
 
 _ALIGNED = 8  # XLA pads a product whose width this does not divide, and copies the result out again.
 _PADDED = 64  # Rows then start at a multiple of 128 bytes.
@@ -25,17 +24,8 @@ _PADDED = 64  # Rows then start at a multiple of 128 bytes.
 def rewrite(graph: Graph, node: Node) -> None:
     if not (op := node.op(CrossEntropy)) or op.loss.padding_from:
         return
-    loss, logits = op.loss, node.operands.logits
-    steps: list[Node] = []  # The reshapes and slices between the logits and the loss, the last first.
-    while step := logits.node:
-        if unwidened(logits) is not logits:
-            logits = unwidened(logits)
-        elif is_row_reshape(step) or _keeps_most_rows(step):
-            logits, steps = step.inputs[0], [*steps, step]
-        elif loss.softcap is None and (capped := _soft_cap(logits)):
-            logits, loss = capped[0], dataclasses.replace(loss, softcap=capped[1])
-        else:
-            break
+    route = Route.to(node.operands.logits, op.loss.softcap)
+    loss, logits = dataclasses.replace(op.loss, softcap=route.softcap), route.start
     width, only_reader = logits.shape[-1], _only_leads_to(logits, node)
     product = products.Product.of(logits) if width % _ALIGNED and only_reader else None
     padding = -width % _PADDED if product else 0
@@ -49,13 +39,8 @@ def rewrite(graph: Graph, node: Node) -> None:
             source = product.with_columns(
                 source, lambda w, axis: jnp.pad(w, [(0, padding * (i == axis)) for i in range(w.ndim)])
             )
-        for step in steps:
-            labels = _for_all_rows(step, labels)
-        operands = Operands(source, labels, classes=jnp.arange(width + padding, dtype=jnp.int32))
-        statistics = kernel(CrossEntropy(loss), "cross_entropy", operands, node.call.backend)
-        for step in reversed(steps):
-            statistics = jax.tree.map(lambda each, step=step: _for_kept_rows(step, each), statistics)
-        return statistics
+        operands = Operands(source, route.for_all_rows(labels), classes=jnp.arange(width + padding, dtype=jnp.int32))
+        return route.for_kept_rows(kernel(CrossEntropy(loss), "cross_entropy", operands, node.call.backend))
 
     first, *_ = graph.replace(
         node.outputs, replacement, product.inputs if product else logits, node.operands.labels, at=node
@@ -66,49 +51,6 @@ def rewrite(graph: Graph, node: Node) -> None:
     }
     changes[f"soft cap of {loss.softcap or 0:g} moved into the loss"] = loss.softcap != op.loss.softcap
     first.notes += [Note(None, change) for change, made in changes.items() if made]
-
-
-def _soft_cap(value: Value) -> tuple[Value, float] | None:
-    """`(x, cap)` if the value is `cap * tanh(x / cap)`."""
-    tanh, cap = _scaled(value)
-    if not (node := tanh.made_by("tanh")) or not 0 < cap < math.inf:
-        return None
-    x, inverse = _scaled(node.inputs[0])
-    rounded = float(node.output.dtype.type(1 / cap))
-    return (x, cap) if x.shape == value.shape and (math.isclose(inverse * cap, 1) or inverse == rounded) else None
-
-
-def _scaled(value: Value) -> tuple[Value, float]:
-    """The value as another times a constant."""
-    while is_cast(value.node) and value.node:
-        value = value.node.inputs[0]
-    if node := value.made_by("mul", "div"):
-        a, b = map(facts.number, node.inputs)
-        if b or (a and node.name == "mul"):
-            inner = unwidened(node.inputs[0 if b else 1])
-            return inner, (b or a or 1) ** (1 if node.name == "mul" else -1)
-    return value, 1.0
-
-
-def _keeps_most_rows(node: Node) -> bool:
-    """As `logits[:, :-1]` does. The other rows cost the kernel less than a copy would."""
-    if node.name != "slice" or set(node.params["strides"] or [1]) != {1}:
-        return False
-    return node.inputs[0].shape[-1] == node.output.shape[-1] and 2 * node.output.size > node.inputs[0].size
-
-
-def _for_all_rows(step: Node, labels: jax.Array) -> jax.Array:
-    rows = step.inputs[0].shape[:-1]
-    if step.name != "slice":
-        return labels.reshape(rows)
-    spans = zip(step.params["start_indices"], step.params["limit_indices"], rows, strict=False)
-    return jnp.pad(labels, [(start, size - limit) for start, limit, size in spans], constant_values=IGNORED)
-
-
-def _for_kept_rows(step: Node, statistic: jax.Array) -> jax.Array:
-    if step.name != "slice":
-        return statistic.reshape(step.output.shape[:-1])
-    return lax.slice(statistic, step.params["start_indices"][:-1], step.params["limit_indices"][:-1])
 
 
 def _only_leads_to(value: Value, node: Node) -> bool:

@@ -7,8 +7,8 @@ from jax import lax
 
 from jaxkern._core.notes import Note
 from jaxkern._rewrite.graph import Graph
-from jaxkern._rewrite.nodes import OPAQUE, Node, Value, feeds
-from jaxkern._rewrite.products import Product
+from jaxkern._rewrite.nodes import OPAQUE, Node, feeds
+from jaxkern._rewrite.products import Product, column_spans
 
 _MIN_COLUMNS, _MAX_PARTS = 128, 4  # Narrower or more products would cost more than the copies.
 
@@ -16,7 +16,7 @@ _MIN_COLUMNS, _MAX_PARTS = 128, 4  # Narrower or more products would cost more t
 def rewrite(graph: Graph, node: Node) -> None:
     if node.name not in ("split", "slice") or node is not next(iter((whole := node.inputs[0]).users)):
         return
-    spans = [_columns(user) for user in whole.users]
+    spans = [column_spans(user) for user in whole.users]
     parts = {value: span for each in spans for value, span in each.items()}
     if not all(spans) or not 1 < len(parts) <= _MAX_PARTS or not any(feeds(part, OPAQUE) for part in parts):
         return
@@ -38,15 +38,3 @@ def rewrite(graph: Graph, node: Node) -> None:
 
     first, *_ = graph.replace(list(parts), replacement, product.inputs, at=product.dot)
     first.notes.append(Note(None, f"packed product divided into {len(parts)}"))
-
-
-def _columns(node: Node) -> dict[Value, tuple[int, int]]:
-    """The columns that each result of a split or a slice holds. Empty for any other node."""
-    whole = node.inputs[0].shape
-    if node.name not in ("split", "slice") or any(value.shape[:-1] != whole[:-1] for value in node.outputs):
-        return {}
-    if node.name == "slice":
-        (*_, start), (*_, stop) = node.params["start_indices"], node.params["limit_indices"]
-        return {node.output: (start, stop)} if stop - start == node.output.shape[-1] else {}
-    stops = [sum(value.shape[-1] for value in node.outputs[: i + 1]) for i in range(len(node.outputs))]
-    return {value: (stop - value.shape[-1], stop) for value, stop in zip(node.outputs, stops, strict=True)}

@@ -1,0 +1,40 @@
+"""The plain products around a kernel, for cuBLAS. Unlike `@`, they take any sharding on an Explicit mesh."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+from jax import lax
+
+
+def project(x: jax.Array, matrix: jax.Array, *, transposed: bool, dtype: Any = None) -> jax.Array:
+    """`x @ matrix`, or `x @ matrix.T`. The result has `dtype`, x's by default."""
+    return _dot(x, matrix, [x.ndim - 1], [int(transposed)], dtype)
+
+
+def matrix_cotangent(x: jax.Array, dy: jax.Array, *, transposed: bool, dtype: Any) -> jax.Array:
+    """The cotangent of `project`'s matrix, for a result with the cotangent `dy`."""
+    rows = range(x.ndim - 1)
+    return _dot(*((dy, x) if transposed else (x, dy)), rows, rows, dtype)
+
+
+def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
+    """In y's dtype, so that cuBLAS can add it to the product that makes y."""
+    if bias is None:
+        return y
+    if (sharding := jax.typeof(y).sharding).mesh.explicit_axes:
+        bias = jax.reshard(bias, sharding.update(spec=jax.P(sharding.spec.partitions[-1])))
+    return y + lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
+
+
+def _dot(a: jax.Array, b: jax.Array, of_a: Sequence[int], of_b: Sequence[int], dtype: Any) -> jax.Array:
+    """Each axis of the result is split as it was in its operand, except over a mesh axis that an earlier one took."""
+    shardings, out_sharding = [jax.typeof(each).sharding for each in (a, b)], None
+    if mesh := next((each.mesh for each in shardings if each.mesh.explicit_axes and not each.mesh.empty), None):
+        splits: list[tuple[str, ...]] = []
+        for sharding, contracted in zip(shardings, (of_a, of_b), strict=True):
+            for entry in (entry for axis, entry in enumerate(sharding.spec.partitions) if axis not in contracted):
+                splits.append(tuple(name for name in jax.tree.leaves(entry) if name not in jax.tree.leaves(splits)))
+        out_sharding = jax.NamedSharding(mesh, jax.P(*(each or None for each in splits)))
+    dimensions = (tuple(of_a), tuple(of_b)), ((), ())
+    return lax.dot_general(a, b, dimensions, preferred_element_type=dtype or a.dtype, out_sharding=out_sharding)

@@ -1,0 +1,191 @@
+"""Turns a formula on a piece of a matrix product into a kernel for compute capability 9.0."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._core import dot, precision
+from jaxkern._engines.products.epilogue import Epilogue, Inputs, Outputs
+from jaxkern._engines.products.pipeline import Pipeline
+from jaxkern._engines.products.plan import ALIGNMENT, BOX, CONSUMERS, Plan
+from jaxkern._engines.products.schedule import Schedule
+from jaxkern._gpu.card import Target
+from jaxkern._gpu.launch import Ref, launch, overwrite
+
+# Three warpgroups share 512 registers a lane. The one that only loads gives most of its part to the others.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+
+
+class Update(NamedTuple):
+    """Has a product write over `elements`, and work out only as much as covers the `rows` that are true.
+
+    Its other outputs are valid only for those rows.
+    """
+
+    elements: Any
+    rows: Any
+
+
+def map_product(
+    formula: Callable[[list[jax.Array], jax.Array, Inputs], Outputs],
+    x: jax.Array,
+    matrices: Sequence[jax.Array],
+    inputs: Inputs,
+    *,
+    transposed: bool,
+    plan: Plan,
+    target: Target,
+    name: str,
+    update: Update | None = None,
+) -> Outputs:
+    """Runs `formula(a piece of each x @ matrix, its columns' numbers, Inputs)` everywhere, and returns `Outputs`.
+
+    x is `(..., width)`. The matrices have its dtype, and are `(width, columns)`, or the reverse if `transposed`.
+    A piece may reach past the last row or column. There its products and all its inputs are zero, and whatever the
+    formula gives counts in the sums and maxima. It may use the hardware's approximate exponential and root.
+    """
+    if target.interpret and jax.sharding.get_abstract_mesh().size > 1:
+        return _in_one_piece(formula, x, matrices, inputs, transposed)
+    *leading, width = x.shape
+    rows, columns = math.prod(leading), matrices[0].shape[0 if transposed else 1]
+    types = _output_types(formula, len(matrices), inputs)
+    loads, stores = (len(jax.tree.leaves(each.elements)) for each in (inputs, types))
+    epilogue = Epilogue(
+        target, plan, formula, len(matrices), loads, max(loads, stores), bool(jax.tree.leaves(types.column_sums))
+    )
+    pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), pl.cdiv(width, BOX), transposed)
+    down, across = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, epilogue.tile_columns)
+    clusters = min(max(target.card.multiprocessors // plan.cluster_size, 1), down * across)
+    bands = pl.cdiv(down, max(plan.band_bytes // (plan.cluster_rows * width * x.itemsize), 1))
+    all_rows, all_columns = down * plan.cluster_rows, across * epilogue.tile_columns
+
+    def body(x: Ref, matrices: list[Ref], inputs: Inputs, span: Ref, out: Outputs, stages: Any, staging: Any) -> None:
+        first, count = (0, down) if span is None else (span[0], span[1])
+        schedule = Schedule(plan, clusters, first, count, across, pl.cdiv(down, bands), epilogue.tile_columns)
+        warpgroup = lax.axis_index("warpgroup")
+
+        @pl.when(warpgroup == CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+            pipeline.produce(stages, schedule, x, matrices)
+
+        @pl.when(warpgroup < CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+            first_turn, turns, own_row = (warpgroup, CONSUMERS, 0) if plan.pingpong else (0, 1, warpgroup * plan.rows)
+
+            @pl.loop(jnp.int32(first_turn), schedule.count(), step=jnp.int32(turns))
+            def _(turn: jax.Array) -> None:
+                row, column = schedule.corner(turn)
+                epilogue.run(
+                    lambda: pipeline.multiply(stages, turn, own_row), row + own_row, column, staging, inputs, out
+                )
+
+            plgpu.wait_smem_to_gmem(0)
+
+    def shaped(tree: Any, shape: tuple[int, int], dtype: Any = jnp.float32) -> Any:
+        return jax.tree.map(lambda _: jax.ShapeDtypeStruct(shape, dtype), tree)
+
+    def as_matrices(tree: Any) -> Any:
+        return jax.tree.map(lambda each: _padded(each.reshape(rows, -1), ALIGNMENT), tree)
+
+    out_type = Outputs(
+        elements=None if update else shaped(types.elements, (rows, columns + -columns % ALIGNMENT), x.dtype),
+        row_sums=shaped(types.row_sums, (across, all_rows)),
+        column_sums=shaped(types.column_sums, (all_rows // plan.rows, all_columns)),
+        largest=shaped(types.largest, (across, all_rows)),
+        first_largest=shaped(types.first_largest, (across, all_rows), jnp.int32),
+    )
+    operands = (
+        as_matrices(x),
+        [_padded(each, ALIGNMENT) for each in matrices],
+        Inputs(
+            elements=as_matrices(inputs.elements),
+            per_row=jax.tree.map(lambda each: _padded(_widened(each.ravel()), all_rows), inputs.per_row),
+            per_column=jax.tree.map(lambda each: _padded(_widened(each), all_columns), inputs.per_column),
+        ),
+        update and _span(_padded(update.rows.ravel(), all_rows).reshape(down, -1).any(axis=1)),
+    )
+
+    def run(body: Callable[..., None], out_type: Any) -> Any:
+        scratch = {"stages": pipeline.scratch(x.dtype), "staging": epilogue.scratch(x.dtype)}
+        grid: dict[str, Any] = {"clusters": clusters, "cluster_size": plan.cluster_size, "warpgroups": CONSUMERS + 1}
+        options: dict[str, Any] = {"name": name, "reduction_bytes": 0, "approx_math": True}
+        with jax.enable_x64(False):  # Pallas would count its loops in 64 bits.
+            return launch(body, target, out_type=out_type, scratch_types=scratch, **grid, **options)(*operands)
+
+    if not update:
+        return _joined(run(body, (out_type,))[0], tuple(leading), columns)
+    out = jax.tree.map(lambda each: lax.empty(each.shape, each.dtype), out_type)
+    out = out._replace(elements=as_matrices(update.elements))
+    out = overwrite(out, lambda out: run(functools.partial(body, out=out), ()))
+    return _joined(out, tuple(leading), columns)
+
+
+def _in_one_piece(
+    formula: Any, x: jax.Array, matrices: Sequence[jax.Array], inputs: Inputs, transposed: bool
+) -> Outputs:
+    """The formula without the kernel. On several devices, the interpreter cannot run a kernel that has barriers."""
+    products = [dot.project(x, each, transposed=transposed, dtype=jnp.float32) for each in matrices]
+    shape, rows = products[0].shape, tuple(range(x.ndim - 1))
+    given = inputs._replace(per_row=jax.tree.map(lambda each: each[..., None], inputs.per_row))
+    given = jax.tree.map(lambda each: jnp.broadcast_to(_widened(each), shape), given)
+    out = formula(products, lax.broadcasted_iota(jnp.int32, shape, len(rows)), given)
+    return Outputs(
+        elements=jax.tree.map(lambda each: each.astype(x.dtype), out.elements),
+        row_sums=jax.tree.map(lambda each: jnp.sum(each, -1), out.row_sums),
+        column_sums=jax.tree.map(lambda each: jnp.sum(each, rows), out.column_sums),
+        largest=jax.tree.map(lambda each: precision.max_or_nan(each, -1), out.largest),
+        first_largest=jax.tree.map(lambda each: lax.argmax(each, len(rows), jnp.int32), out.first_largest),
+    )
+
+
+def _output_types(formula: Callable[..., Outputs], matrices: int, inputs: Inputs) -> Outputs:
+    def piece(dtype: Any) -> jax.ShapeDtypeStruct:
+        return jax.ShapeDtypeStruct((BOX, BOX), jnp.int32 if jnp.issubdtype(dtype, jnp.integer) else jnp.float32)
+
+    given = jax.tree.map(lambda each: piece(each.dtype), inputs)
+    return jax.eval_shape(formula, [piece(jnp.float32)] * matrices, piece(jnp.int32), given)
+
+
+def _joined(out: Outputs, leading: tuple[int, ...], columns: int) -> Outputs:
+    """Merges the tiles' numbers for each row and column, and drops all padding."""
+
+    def per_row(merged: jax.Array) -> jax.Array:
+        return merged[: math.prod(leading)].reshape(leading)
+
+    largest, first = jax.tree.map(lambda each: precision.max_or_nan(each, 0), out.largest), None
+    if out.first_largest is not None:
+        wins = (out.largest == largest[None]) | jnp.isnan(out.largest)
+        first = per_row(jnp.min(jnp.where(wins, out.first_largest, columns), axis=0))
+    return Outputs(
+        elements=jax.tree.map(lambda each: each[:, :columns].reshape(*leading, columns), out.elements),
+        row_sums=jax.tree.map(lambda each: per_row(jnp.sum(each, axis=0)), out.row_sums),
+        column_sums=jax.tree.map(lambda each: jnp.sum(each, axis=0)[:columns], out.column_sums),
+        largest=jax.tree.map(per_row, largest),
+        first_largest=first,
+    )
+
+
+def _span(wanted: jax.Array) -> jax.Array:
+    """The first index that is wanted, and how many there are from it to the last."""
+    index = jnp.arange(len(wanted), dtype=jnp.int32)
+    first, stop = jnp.min(jnp.where(wanted, index, len(wanted))), jnp.max(jnp.where(wanted, index + 1, 0))
+    return jnp.stack([first, jnp.maximum(stop - first, 0)])
+
+
+def _padded(x: jax.Array, multiple: int) -> jax.Array:
+    """With zeros at the end of its last axis."""
+    extra = -x.shape[-1] % multiple
+    return jnp.pad(x, [(0, 0)] * (x.ndim - 1) + [(0, extra)]) if extra else x
+
+
+def _widened(x: jax.Array) -> jax.Array:
+    return x.astype(jnp.int32 if jnp.issubdtype(x.dtype, jnp.integer) else jnp.float32)

@@ -1,0 +1,93 @@
+"""The main loop: one warpgroup fills a ring of stages in shared memory, and the others multiply what is in them."""
+
+import dataclasses
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._engines.products import registers
+from jaxkern._engines.products.plan import BOX, CONSUMERS, Plan
+from jaxkern._engines.products.schedule import Schedule
+from jaxkern._gpu.card import Target
+from jaxkern._gpu.launch import Ref
+
+
+class Stages(NamedTuple):
+    x: Any
+    matrix: Any
+    full: Any  # A warpgroup must see every phase of a barrier that it waits on, so under pingpong each has its own.
+    empty: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Pipeline:
+    target: Target
+    plan: Plan
+    stages: int
+    steps: int  # Boxes along the contracted axis.
+    transposed: bool
+
+    def scratch(self, dtype: Any) -> Stages:
+        plan, boxes = self.plan, self.plan.columns // BOX
+        readers: dict[str, Any] = {"num_arrivals": 1 if plan.pingpong else CONSUMERS, "num_barriers": self.stages}
+        return Stages(
+            x=registers.boxes([self.stages], dtype, rows=plan.block_rows),
+            matrix=registers.boxes([self.stages, boxes], dtype),
+            full=plgpu.Barrier(num_arrivals=1 + boxes, num_barriers=self.stages * (CONSUMERS if plan.pingpong else 1)),
+            empty=plgpu.ClusterBarrier(collective_axes=("block",), **readers)
+            if plan.cluster_size > 1
+            else plgpu.Barrier(**readers),
+        )
+
+    def produce(self, stages: Stages, schedule: Schedule, x: Ref, matrices: Sequence[Ref]) -> None:
+        """Loads the operands of all this block's tiles. TMA fills in zeros past the end of an array."""
+        sources = [(matrix, offset) for matrix in matrices for offset in range(0, schedule.tile_columns, BOX)]
+        multicast, count = "block" if self.plan.cluster_size > 1 else None, schedule.count()
+
+        @pl.loop(jnp.int32(0), count)
+        def _(turn: jax.Array) -> None:
+            row, column = schedule.corner(turn)
+
+            @pl.loop(jnp.int32(0), jnp.int32(self.steps))
+            def _(step: jax.Array) -> None:
+                stage, along = self._stage(turn, step), pl.ds(step * BOX, BOX)
+                full = self._full(stages, turn, stage)
+                pl.when(turn * self.steps + step >= self.stages)(lambda: plgpu.barrier_wait(stages.empty.at[stage]))
+                plgpu.copy_gmem_to_smem(x.at[pl.ds(row, self.plan.block_rows), along], stages.x.at[stage], full)
+                for i, (matrix, offset) in enumerate(sources):
+                    across = pl.ds(column + offset, BOX)
+                    box = matrix.at[across, along] if self.transposed else matrix.at[along, across]
+                    plgpu.copy_gmem_to_smem(box, stages.matrix.at[stage, i], full, collective_axes=multicast)
+
+        # A block must not exit while another of its cluster may still arrive on its barriers.
+        pl.loop(jnp.int32(0), jnp.minimum(count * self.steps, self.stages))(
+            lambda stage: plgpu.barrier_wait(stages.empty.at[stage])
+        )
+
+    def multiply(self, stages: Stages, turn: jax.Array, first_row: Any) -> jax.Array:
+        """The product of the tile of that turn, from row `first_row` of the tile on."""
+
+        def add_step(step: jax.Array, accumulator: jax.Array) -> jax.Array:
+            stage = self._stage(turn, step)
+            plgpu.barrier_wait(self._full(stages, turn, stage))
+            x, matrix = stages.x.at[stage, pl.ds(first_row, self.plan.rows)], stages.matrix.at[stage]
+            accumulator = registers.wgmma(self.target, accumulator, x, matrix, transposed=self.transposed)
+            plgpu.wgmma_wait(1)
+            pl.when(step > 0)(lambda: plgpu.barrier_arrive(stages.empty.at[self._stage(turn, step - 1)]))
+            return accumulator
+
+        zeros = registers.zeros(self.target, (self.plan.rows, self.plan.columns))
+        product = registers.finish(lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), add_step, zeros))
+        plgpu.barrier_arrive(stages.empty.at[self._stage(turn, self.steps - 1)])
+        return product
+
+    def _stage(self, turn: jax.Array, step: Any) -> jax.Array:
+        return lax.rem(turn * self.steps + step, jnp.int32(self.stages))
+
+    def _full(self, stages: Stages, turn: jax.Array, stage: jax.Array) -> Ref:
+        return stages.full.at[stage + self.stages * lax.rem(turn, jnp.int32(CONSUMERS if self.plan.pingpong else 1))]

@@ -1,0 +1,72 @@
+"""The launch shape of a product, and where a fused product is of use."""
+
+import dataclasses
+from typing import Any
+
+import jax.numpy as jnp
+
+from jaxkern._gpu import card
+from jaxkern._gpu.card import Card
+
+# A box is what one TMA copy moves and one wgmma reads: 64 16-bit elements fill a row of the 128-byte swizzle.
+BOX = 64
+ALIGNMENT = 8  # TMA needs every row to start at a multiple of 16 bytes.
+CONSUMERS = 2  # Warpgroups that multiply. One more loads.
+_BARRIER_BYTES, _MAX_STAGES = 1024, 8
+_SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 21
+
+
+@dataclasses.dataclass(frozen=True)
+class Plan:
+    """A persistent grid, in which each block takes one tile of the result after another.
+
+    Attributes:
+        rows, columns: Of one warpgroup's accumulator. Several matrices share its columns.
+        pingpong: The warpgroups take turns on whole tiles, so that one's epilogue overlaps the other's product.
+            Otherwise each takes half the rows of one tile, and they share the matrix's boxes.
+        cluster_size: Blocks that lie one below the other, and get the matrix's boxes by one multicast.
+        buffers: How many pieces a warpgroup's epilogue can have in shared memory.
+        band_bytes: How much of x the grid works on until it has met every column. That part stays in the L2 cache.
+    """
+
+    rows: int = 128
+    columns: int = 128
+    pingpong: bool = True
+    cluster_size: int = 2
+    buffers: int = 1
+    band_bytes: int = 8 << 20
+
+    @property
+    def block_rows(self) -> int:
+        return self.rows * (1 if self.pingpong else CONSUMERS)
+
+    @property
+    def cluster_rows(self) -> int:
+        return self.block_rows * self.cluster_size
+
+    def stages(self, card: Card, epilogue_bytes: int) -> int:
+        """As many steps along the contracted axis as shared memory holds."""
+        free = card.shared_memory_bytes - epilogue_bytes - _BARRIER_BYTES
+        return min(max(free // (2 * BOX * (self.block_rows + self.columns)), 2), _MAX_STAGES)
+
+
+def obstacle(dtype: Any) -> str | None:
+    """Why the engine cannot multiply operands of this dtype here, if it cannot."""
+    if dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the fused product takes bfloat16 and float16, and x is {dtype}"
+    for gpu in card.attached_cards():
+        if gpu.compute_capability != "9.0":
+            return f"the fused product needs compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
+    return None
+
+
+def drawback(rows: int, width: int, columns: int, *, max_width: int) -> str | None:
+    """Why cuBLAS and a pass over its result would be faster. An epilogue pays up to a contraction of `max_width`."""
+    if width > max_width:
+        return f"above a width of {max_width}, cuBLAS gains more on the product than the fused one saves on the pass"
+    if width % ALIGNMENT or columns % ALIGNMENT:
+        return f"{ALIGNMENT} does not divide the widths {width} and {columns}, so the arrays would be copied"
+    # With a small matrix the time goes to launches, and one is better than two.
+    if width * columns > _SMALL_MATRIX and (rows < _MIN_ROWS or rows * columns < _MIN_ELEMENTS):
+        return f"a product of {rows} by {columns} has too few tiles to fill the GPU, and cuBLAS has smaller ones"
+    return None

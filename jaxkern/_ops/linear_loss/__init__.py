@@ -1,0 +1,1 @@
+"""Cross-entropy together with the product that makes its logits."""

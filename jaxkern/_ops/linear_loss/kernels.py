@@ -1,0 +1,191 @@
+"""The fused product, which stores exponentials in the place of the logits, and two small steps around it.
+
+Each is a `Kernel` so that a device works on its own classes, and exchanges only numbers for each row.
+"""
+
+import dataclasses
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._core import precision
+from jaxkern._core.op import Kernel
+from jaxkern._core.signature import Signature
+from jaxkern._engines.products.kernel import Inputs, Outputs, Update, map_product
+from jaxkern._engines.products.plan import Plan
+from jaxkern._gpu.card import Target
+from jaxkern._ops.linear_loss import plans
+from jaxkern._ops.linear_loss.chunks import Operands
+from jaxkern._ops.linear_loss.reference import Options
+from jaxkern._ops.softmax.loss_kernels import LOGITS
+
+
+class Shifted(NamedTuple):
+    operands: Any
+    shift: Any
+    stale: Any = None  # The `values` of an earlier launch, to write over,
+    redo: Any = None  # and the rows to do that for. Only their other results are valid.
+
+
+class Exponentiated(NamedTuple):
+    """All but `logit_sum` leave the label out."""
+
+    values: Any  # exp(logit - shift), times the soft cap's slope.
+    others: Any  # The sum of exp(logit - shift).
+    largest: Any  # Before the soft cap.
+    logit_sum: Any = None
+    argmax: Any = None
+
+
+class Entries(NamedTuple):
+    values: Any
+    labels: Any
+    entries: Any
+    classes: Any
+
+
+def axes(options: Options) -> Operands:
+    return Operands(
+        "*rows Width", "classes Width" if options.transposed else "Width classes", "classes", "*rows", "classes"
+    )
+
+
+@dataclasses.dataclass(frozen=True)
+class LabelLogits(Kernel):
+    """Returns each label's logit before the soft cap, or zero for a label that is no class."""
+
+    options: Options
+    listed = False
+
+    def signature_for(self, operands: Operands) -> Signature:
+        return Signature(axes(self.options), results="*rows")
+
+    def reference(self, operands: Operands) -> jax.Array:
+        # XLA shares this product with that of `Exponentials`. A gather from split classes would exchange whole rows.
+        logits = self.options.logits(operands, jnp.float32)
+        return jnp.sum(jnp.where(_is_label(operands.labels, operands.classes), logits, 0), axis=-1)
+
+    def launch(self, target: Target, operands: Operands) -> jax.Array:
+        x, matrix, bias, labels, classes = operands
+        column = labels - classes[0]
+        take = functools.partial(jnp.take, indices=column, mode="clip")
+        columns = take(matrix, axis=0) if self.options.transposed else jnp.moveaxis(take(matrix, axis=1), 0, -1)
+        logits = jnp.sum(x.astype(jnp.float32) * columns.astype(jnp.float32), axis=-1)
+        logits = logits if bias is None else logits + take(bias).astype(jnp.float32)
+        return jnp.where((column >= 0) & (column < len(classes)), logits, 0)
+
+
+@dataclasses.dataclass(frozen=True)
+class Exponentials(Kernel):
+    """Takes `Shifted` and returns `Exponentiated`."""
+
+    options: Options
+    listed: bool = True  # type: ignore[misc]
+    in_place = True
+
+    def signature_for(self, operands: Shifted) -> Signature:
+        return Signature(Shifted(axes(self.options), "*rows", LOGITS, "*rows"), Exponentiated(LOGITS, *["*rows"] * 4))
+
+    def reference(self, shifted: Shifted) -> Exponentiated:
+        operands, loss = shifted.operands, self.options.loss
+        logits = self.options.logits(operands, jnp.float32)
+        classes, capped = lax.broadcast_to_rank(operands.classes, logits.ndim), loss.capped(logits)
+
+        def others(each: jax.Array) -> jax.Array:
+            kept = jnp.where(_is_label(operands.labels, operands.classes), -jnp.inf, each)
+            return loss.without_padding(kept, classes, -jnp.inf)
+
+        values = jnp.exp(others(capped) - shifted.shift[..., None])
+        return Exponentiated(
+            values=(values * loss.slope(capped)).astype(operands.x.dtype),
+            others=jnp.sum(values, axis=-1),
+            largest=lax.stop_gradient(precision.max_or_nan(others(logits), -1)),
+            logit_sum=jnp.sum(logits, axis=-1) if loss.label_smoothing else None,
+            argmax=self.options.argmax_of(others(logits), operands.classes),
+        )
+
+    def launch(self, target: Target, shifted: Shifted) -> Exponentiated:
+        operands, shift, stale, redo = shifted
+        if stale is None:  # Both launches are then the same kernel, which is compiled once.
+            stale, redo = (
+                lax.empty((*shift.shape, len(operands.classes)), operands.x.dtype),
+                jnp.ones(shift.shape, bool),
+            )
+        plan = self.plan or plans.exponentials(operands.x.shape[-1], capped=bool(self.options.loss.softcap))
+        return _exponentials(self.options, plan, target, Shifted(operands, shift, stale, redo))
+
+    def merge(self, results: Exponentiated, over: Exponentiated) -> Exponentiated:
+        if not over.largest:
+            return results
+        # pmax need not pass a NaN on, and the argmax is the first NaN.
+        own = jnp.where(jnp.isnan(results.largest), jnp.inf, results.largest)
+        largest, argmax = lax.pmax(own, over.largest), results.argmax
+        if argmax is not None:
+            argmax = lax.pmin(jnp.where(own == largest, argmax, jnp.iinfo(jnp.int32).max), over.argmax)
+        others, logit_sum = lax.psum((results.others, results.logit_sum), over.others)
+        return Exponentiated(results.values, others, largest, logit_sum, argmax)
+
+
+class SetLabels(Kernel):
+    """Returns the values with each row's entry at its label."""
+
+    signature = Signature(Entries(LOGITS, "*rows", "*rows", "classes"), results=LOGITS)
+
+    def reference(self, operands: Entries) -> jax.Array:
+        return jnp.where(_is_label(operands.labels, operands.classes), operands.entries[..., None], operands.values)
+
+    def launch(self, target: Target, operands: Entries) -> jax.Array:
+        values, labels, entries, classes = operands
+        at = values.reshape(-1, len(classes)).at[jnp.arange(labels.size, dtype=jnp.int32), labels.ravel() - classes[0]]
+        return at.set(entries.ravel(), mode="drop", unique_indices=True, wrap_negative_indices=False).reshape(
+            values.shape
+        )
+
+
+@functools.partial(jax.jit, static_argnames=("options", "plan", "target"))
+def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted) -> Exponentiated:
+    (x, matrix, bias, labels, classes), loss = shifted.operands, options.loss
+    is_padded = loss.padding_from is not None or len(classes) % plan.columns
+    real_columns = jnp.clip((loss.padding_from or jnp.iinfo(jnp.int32).max) - classes[0], 0, len(classes))
+
+    def formula(products: list[jax.Array], columns: jax.Array, given: Inputs) -> Outputs:
+        logits = products[0] if bias is None else products[0] + given.per_column
+        shift, label, limit = given.per_row
+        dropped = (columns == label) | (columns >= limit) if is_padded else columns == label
+        others = jnp.where(dropped, -jnp.inf, logits)
+        if loss.softcap is None:
+            stored = values = jnp.exp(others - shift)
+        else:  # The GPU's own tanh has 11 good bits, three more than a logit in bfloat16 would.
+            tanh = jnp.tanh(others * (1 / loss.softcap))
+            values = jnp.where(dropped, 0.0, jnp.exp(loss.softcap * tanh - shift))
+            stored = values * (1 - tanh * tanh)
+        return Outputs(
+            elements=stored,
+            row_sums=(values, logits if loss.label_smoothing else None),
+            largest=others,
+            first_largest=others if options.argmax else None,
+        )
+
+    limits = jnp.full(labels.shape, real_columns) if is_padded else None
+    outputs = map_product(
+        formula,
+        x,
+        [matrix],
+        Inputs(per_row=(shifted.shift, labels - classes[0], limits), per_column=bias),
+        transposed=options.transposed,
+        plan=plan,
+        target=target,
+        name="linear_cross_entropy",
+        update=Update(shifted.stale, shifted.redo),
+    )
+    (others, logit_sum), first = outputs.row_sums, outputs.first_largest
+    return Exponentiated(
+        outputs.elements, others, outputs.largest, logit_sum, None if first is None else first + classes[0]
+    )
+
+
+def _is_label(labels: jax.Array, classes: jax.Array) -> jax.Array:
+    return labels[..., None] == lax.broadcast_to_rank(classes, labels.ndim + 1)

@@ -1,0 +1,166 @@
+"""The linear loss in plain jnp, and the argument checks and reductions that every backend shares."""
+
+import dataclasses
+import math
+import numbers
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import export, lax
+from jax.typing import ArrayLike
+
+from jaxkern._core import checks, dot, precision
+from jaxkern._ops.linear_loss import chunks
+from jaxkern._ops.linear_loss.chunks import Operands, Rows
+from jaxkern._ops.softmax import reference as softmax
+from jaxkern._ops.softmax.reference import IGNORED, Loss
+
+_REDUCTIONS = ("none", "sum", "mean")
+
+
+class Results(NamedTuple):
+    statistics: Any
+    argmax: Any
+
+
+@dataclasses.dataclass(frozen=True)
+class Options:
+    """What decides a row's results. The matrix is cast to x's dtype."""
+
+    loss: Loss
+    transposed: bool
+    argmax: bool
+
+    def logits(self, operands: Operands, dtype: Any = None) -> jax.Array:
+        x, matrix = operands.x, operands.matrix.astype(operands.x.dtype)
+        return dot.add_bias(dot.project(x, matrix, transposed=self.transposed, dtype=dtype), operands.bias)
+
+    def argmax_of(self, logits: jax.Array, classes: jax.Array) -> jax.Array | None:
+        """Before any soft cap, which keeps the order but can round unequal logits to equal ones."""
+        if not self.argmax:
+            return None
+        real = self.loss.without_padding(logits, lax.broadcast_to_rank(classes, logits.ndim), -jnp.inf)
+        return lax.argmax(real, logits.ndim - 1, jnp.int32)
+
+    def results(self, operands: Operands) -> Results:
+        logits = self.logits(operands)
+        statistics = self.loss.statistics(softmax.Operands(logits, operands.labels, operands.classes))
+        return Results(statistics, self.argmax_of(logits, operands.classes))
+
+    def rows(self, operands: Operands, results: Results | None = None) -> Rows:
+        statistics, argmax = results or self.results(operands)
+        labelled = softmax.Operands(None, operands.labels, operands.classes)
+        return Rows(self.loss.from_statistics(labelled, statistics), argmax)
+
+
+@dataclasses.dataclass(frozen=True)
+class Reduction:
+    """What is made of the rows' losses, and how many rows are worked out at a time."""
+
+    kind: str
+    weights: jax.Array | None
+    chunk_size: int | None  # None if all rows fit in one chunk.
+
+    def apply(self, rows_of: chunks.RowsOf, operands: Operands, in_chunks: Callable[..., Rows]) -> Any:
+        """The op's result. `in_chunks` is `chunks.checkpointed`, or takes its place."""
+        dtype, counted = precision.working(operands.x.dtype), operands.labels != IGNORED
+        weights = counted.astype(dtype) if self.weights is None else jnp.where(counted, self.weights.astype(dtype), 0)
+        if self.kind == "mean":
+            total = jnp.sum(weights)
+            weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
+        if self.chunk_size and self.kind != "none":
+            loss, argmax = chunks.weighted_sum(rows_of, self.chunk_size, operands, weights)
+        else:
+            losses, argmax = in_chunks(rows_of, self.chunk_size, operands) if self.chunk_size else rows_of(operands)
+            loss = losses * weights if self.kind == "none" else jnp.sum(losses * weights)
+        return loss if argmax is None else (loss, argmax.astype(int))
+
+
+def checked(
+    x: Any,
+    kernel: Any,
+    labels: Any,
+    *,
+    bias: Any,
+    transposed: Any,
+    ignore_index: Any,
+    reduction: Any,
+    weights: Any,
+    chunk_size: Any,
+    return_argmax: Any,
+    **loss: Any,
+) -> tuple[Options, Operands, Reduction]:
+    options = Options(Loss(**loss), checks.flag("transposed", transposed), checks.flag("return_argmax", return_argmax))
+    x, kernel = checks.floats("x", x, min_rank=1), checks.matrix("kernel", kernel)
+    (*rows, width), (contracted, count) = x.shape, kernel.shape[:: -1 if transposed else 1]
+    if contracted != width:
+        needed = f"(classes, {width})" if transposed else f"({width}, classes)"
+        hint = f". For that shape, pass transposed={not transposed}" if count == width else ""
+        raise ValueError(f"kernel must have shape {needed} for x of shape {x.shape}; got shape {kernel.shape}{hint}")
+    if not count:
+        raise ValueError(f"kernel must have at least one class; got shape {kernel.shape}")
+    if not isinstance(reduction, str) or reduction not in _REDUCTIONS:
+        raise ValueError(f"reduction must be one of {', '.join(map(repr, _REDUCTIONS))}; got {reduction!r}")
+    operands = Operands(
+        x=x.astype(precision.of_product(x.dtype, kernel.dtype)),
+        matrix=kernel,
+        bias=None if bias is None else checks.floats("bias", bias, shape=(count,)),
+        labels=softmax.checked_labels(labels, count, ignore_index, beside=("x", x.shape)),
+        classes=jnp.arange(count, dtype=jnp.int32),
+    )
+    if weights is not None:
+        weights = checks.array("weights", weights)
+        if jnp.issubdtype(weights.dtype, jnp.complexfloating):
+            raise TypeError(f"weights must be real numbers or booleans; got {weights.dtype}")
+        if weights.shape != tuple(rows):
+            raise ValueError(f"weights must have the labels' shape {tuple(rows)}; got shape {weights.shape}")
+    return options, operands, Reduction(reduction, weights, _checked_chunk_size(chunk_size, math.prod(rows)))
+
+
+def _checked_chunk_size(chunk_size: Any, rows: Any) -> int | None:
+    if chunk_size is None:
+        return None
+    if isinstance(chunk_size, bool) or not isinstance(chunk_size, numbers.Integral):
+        raise TypeError(f"chunk_size must be a constant integer or None; got {chunk_size!r}")
+    if int(chunk_size) < 1:
+        raise ValueError(f"chunk_size must be at least 1; got {chunk_size}")
+    if export.is_symbolic_dim(rows):
+        raise ValueError(f"chunk_size needs a known number of rows, and {rows} is symbolic; pass chunk_size=None")
+    return int(chunk_size) if int(chunk_size) < rows else None
+
+
+def linear_cross_entropy(
+    x: ArrayLike,
+    kernel: ArrayLike,
+    labels: ArrayLike,
+    *,
+    bias: ArrayLike | None = None,
+    transposed: bool = False,
+    ignore_index: int | None = -100,
+    label_smoothing: float = 0.0,
+    z_loss: float = 0.0,
+    softcap: float | None = None,
+    reduction: str = "none",
+    weights: ArrayLike | None = None,
+    chunk_size: int | None = None,
+    return_argmax: bool = False,
+) -> Any:
+    """`jaxkern.linear_cross_entropy` in plain jnp."""
+    options, operands, reducer = checked(
+        x,
+        kernel,
+        labels,
+        bias=bias,
+        transposed=transposed,
+        ignore_index=ignore_index,
+        label_smoothing=label_smoothing,
+        z_loss=z_loss,
+        softcap=softcap,
+        reduction=reduction,
+        weights=weights,
+        chunk_size=chunk_size,
+        return_argmax=return_argmax,
+    )
+    return reducer.apply(options.rows, operands, chunks.checkpointed)

@@ -1,0 +1,1 @@
+"""MLPs whose activation runs in the epilogues of their products."""

@@ -1,0 +1,86 @@
+"""What a program does to its logits before it reads them, as far as a loss can take that in."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._ops.softmax.reference import IGNORED
+from jaxkern._rewrite import facts
+from jaxkern._rewrite.nodes import Node, Value, is_cast, is_row_reshape, unwidened
+
+
+class Route(NamedTuple):
+    """From `start` to a value, by casts that lose nothing, reshapes and slices of the rows, and a soft cap."""
+
+    start: Value
+    steps: tuple[Node, ...]  # The reshapes and slices, the last first.
+    softcap: float | None
+
+    @classmethod
+    def to(cls, value: Value, softcap: float | None = None) -> "Route":
+        """The longest. If the reader has a soft cap of its own, the route can have no second one."""
+        steps: list[Node] = []
+        while step := value.node:
+            if unwidened(value) is not value:
+                value = unwidened(value)
+            elif is_row_reshape(step) or _keeps_most_rows(step):
+                value, steps = step.inputs[0], [*steps, step]
+            elif softcap is None and (capped := _soft_cap(value)):
+                value, softcap = capped
+            else:
+                break
+        return cls(value, tuple(steps), softcap)
+
+    def for_all_rows(self, labels: jax.Array) -> jax.Array:
+        """The labels of the rows at the start. Those that a slice drops are ignored."""
+        for step in self.steps:
+            rows = step.inputs[0].shape[:-1]
+            if step.name == "slice":
+                spans = zip(step.params["start_indices"], step.params["limit_indices"], rows, strict=False)
+                labels = jnp.pad(labels, [(start, size - stop) for start, stop, size in spans], constant_values=IGNORED)
+            labels = labels.reshape(rows)
+        return labels
+
+    def for_kept_rows(self, per_row: Any) -> Any:
+        """Takes a tree of numbers for each row at the start to those for the rows at the end."""
+
+        def kept(each: jax.Array) -> jax.Array:
+            for step in reversed(self.steps):
+                if step.name == "slice":
+                    each = lax.slice(each, step.params["start_indices"][:-1], step.params["limit_indices"][:-1])
+                each = each.reshape(step.output.shape[:-1])
+            return each
+
+        return jax.tree.map(kept, per_row)
+
+
+def _soft_cap(value: Value) -> tuple[Value, float] | None:
+    """`(x, cap)` if the value is `cap * tanh(x / cap)`."""
+    tanh, cap = _scaled(value)
+    if not (node := tanh.made_by("tanh")) or not 0 < cap < math.inf:
+        return None
+    x, inverse = _scaled(node.inputs[0])
+    rounded = float(node.output.dtype.type(1 / cap))
+    return (x, cap) if x.shape == value.shape and (math.isclose(inverse * cap, 1) or inverse == rounded) else None
+
+
+def _scaled(value: Value) -> tuple[Value, float]:
+    """The value as another times a constant."""
+    while is_cast(value.node) and value.node:
+        value = value.node.inputs[0]
+    if node := value.made_by("mul", "div"):
+        a, b = map(facts.number, node.inputs)
+        if b or (a and node.name == "mul"):
+            inner = unwidened(node.inputs[0 if b else 1])
+            return inner, (b or a or 1) ** (1 if node.name == "mul" else -1)
+    return value, 1.0
+
+
+def _keeps_most_rows(node: Node) -> bool:
+    """As `logits[:, :-1]` does. The other rows cost the kernel less than a copy would."""
+    if node.name != "slice" or set(node.params["strides"] or [1]) != {1}:
+        return False
+    return node.inputs[0].shape[-1] == node.output.shape[-1] and 2 * node.output.size > node.inputs[0].size
