@@ -99,6 +99,25 @@ def step_tables(run: Run) -> str:
     return table(header, totals) + "\n\n" + table(["in one step", *kinds, *_LAUNCHES.values()], parts)
 
 
+def product_tables(run: Run) -> str:
+    """For each op, our time and how many times as long each peer takes. For the loss, the temporaries too."""
+
+    def cell(each: Run | None, ours: Run, with_memory: bool) -> str:
+        if not each or "ms" not in each or "ms" not in ours:
+            return "fails" if each else ""
+        time = f"{each['ms']:.3g} ms" if each is ours else f"{each['ms'] / ours['ms']:.2f}x"
+        return time + f", {each['temporary_bytes'] / 1e9:.2f} GB" * with_memory
+
+    def of(op: str, jobs: Run) -> str:
+        names, with_memory = list(dict.fromkeys(name for job in jobs.values() for name in job)), "entropy" in op
+        rows = (
+            [label, *(cell(job.get(name), job[OURS], with_memory) for name in names)] for label, job in jobs.items()
+        )
+        return table([op, *names], rows)
+
+    return "\n\n".join(of(*each) for each in run["ops"].items())
+
+
 def rewrite_table(run: Run) -> str:
     def row(layers: str, each: Run) -> list[str]:
         extra = each["accelerate"] - each["stock"]
@@ -139,6 +158,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "offload": offload_table,
             "memory": memory_table,
             "steps": step_tables,
+            "products": product_tables,
             "rewrite": rewrite_table,
             "curves": curve_table,
         }

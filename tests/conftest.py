@@ -1,6 +1,8 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
+# XLA would tune every product of every test, which takes several times as long as the rest of the suite on a GPU.
+os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
 os.environ.pop("JAXKERN_BACKEND", None)
 
 import jax

@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxkern as jk
-from benchmarks import by_hand, case, harness, ordinary, steps, sweep, train_step
+from benchmarks import by_hand, case, harness, ordinary, products, steps, sweep, train_step
 from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, normal
 
@@ -76,11 +76,20 @@ def test_every_build_of_a_model_computes_the_same(kind, options):
 @pytest.mark.parametrize(
     ("name", "expected"),
     [
-        ("Qwen3-0.6B", {"rms_norm": 1, "add_rms_norm": 4, "rms_norm_rope": 4, "cross_entropy": 1}),
-        ("Llama-3.2-1B", {"rms_norm": 3, "add_rms_norm": 2, "apply_rope": 4, "cross_entropy": 1}),
-        ("Capped logits", {"rms_norm": 1, "add_rms_norm": 4, "apply_rope": 4, "cross_entropy": 1}),
-        ("GPT-2 124M", {"add_layer_norm": 4, "layer_norm": 1, "cross_entropy": 1}),
-        ("DiT", {}),
+        (
+            "Qwen3-0.6B",
+            {"rms_norm": 1, "add_rms_norm": 4, "rms_norm_rope": 4, "gated_mlp": 2, "linear_cross_entropy": 1},
+        ),
+        (
+            "Llama-3.2-1B",
+            {"rms_norm": 3, "add_rms_norm": 2, "apply_rope": 4, "gated_mlp": 2, "linear_cross_entropy": 1},
+        ),
+        (
+            "Capped logits",
+            {"rms_norm": 1, "add_rms_norm": 4, "apply_rope": 4, "gated_mlp": 2, "linear_cross_entropy": 1},
+        ),
+        ("GPT-2 124M", {"add_layer_norm": 4, "layer_norm": 1, "mlp": 2, "linear_cross_entropy": 1}),
+        ("DiT", {"mlp": 2}),
     ],
 )
 def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
@@ -109,3 +118,18 @@ def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():
     times |= {("hand-tuned stock", False): 9, ("hand-tuned stock", True): 6}
     chosen = train_step.with_stocks_options({key: {"ms": ms} for key, ms in times.items()})
     assert {way: each["ms"] for way, each in chosen.items()} == {"stock": 9, "accelerate": 8, "hand-tuned stock": 6}
+
+
+@pytest.mark.parametrize("op", ["gated_mlp", "mlp", "linear_cross_entropy"])
+def test_the_contenders_of_a_product_agree(op, monkeypatch):
+    monkeypatch.setattr(products, "SECONDS", 1e-3)
+    results = products.judged(products.prepare(products.Job(op, 64, 32, 80, chunk_size=16), "JAX")())
+    assert {case.OURS, "stock JAX"} <= results.keys() and all(each["ms"] > 0 for each in results.values())
+
+
+def test_a_contender_with_a_wrong_result_gets_no_time():
+    results = {"stock JAX": {"ms": 1, "samples": [np.ones(3)]}, case.OURS: {"ms": 1, "samples": [np.full(3, 1.1)]}}
+    assert products.judged(results) == {
+        "stock JAX": {"ms": 1},
+        case.OURS: {"error": "wrong result: relative error 0.1"},
+    }

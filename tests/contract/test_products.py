@@ -58,7 +58,8 @@ def assert_as_stock(ours, stock, args, specs, kind):
         run(ours, args, specs, kind),
         run(stock, args, specs, AxisType.Auto),
     )
-    assert_close((loss, gradients), (want[0][0], want[1]), 4 * support.TOLERANCES["bfloat16"])
+    # On a CPU, XLA adds up a bfloat16 bias's gradient in bfloat16.
+    assert_close((loss, gradients), (want[0][0], want[1]), 8 * support.TOLERANCES["bfloat16"])
     assert argmax is None or np.mean(np.asarray(argmax) == np.asarray(want[0][1])) > 0.95  # Stock rounds the logits.
     assert {name for name, _ in made} <= {name for name, _ in allowed}
     assert max(size for _, size in made) <= 1.25 * max(size for _, size in allowed) < BATCH * SEQ * WIDE / 2

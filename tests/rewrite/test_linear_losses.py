@@ -52,7 +52,7 @@ def test_an_argmax_of_the_logits_comes_from_the_same_op(kernel, read, dtype, fin
     args = np.round(X).astype(dtype), np.round(KERNEL * 4), np.round(BIAS)  # So that no logit is rounded.
     assert kernels(jk.accelerate(f), *args) == finds
     (loss, argmax), want = jax.jit(jk.accelerate(f))(*args), f(*args)
-    assert loss == pytest.approx(want[0], rel=1e-5) and argmax.dtype == want[1].dtype
+    assert float(loss) == pytest.approx(float(want[0]), rel=1e-5) and argmax.dtype == want[1].dtype
     np.testing.assert_array_equal(argmax, want[1])
 
 

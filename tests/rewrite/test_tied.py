@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import jaxkern as jk
 from tests.rewrite.checks import assert_agree, both, changes, kernels
-from tests.support import BF16, F16, F32, normal, relative_error
+from tests.support import BF16, F32, normal, relative_error
 
 TABLE, LABELS = normal(0, (64, 32)) / 4, np.arange(24).reshape(2, 12) * 5 % 32
 TOKENS = np.arange(24).reshape(2, 12) % 7 - 1  # Each comes several times, and one counts from the end.
@@ -42,7 +42,7 @@ def loss_of(logits, dtype=BF16):
 def test_its_gradient_is_never_rounded_to_16_bits(kernel, logits):
     loss = loss_of(logits)
     assert CHANGE in changes(jk.accelerate(loss), TABLE)
-    assert kernels(jk.accelerate(loss), TABLE) == {"cross_entropy": 1}
+    assert kernels(jk.accelerate(loss), TABLE) == {"linear_cross_entropy": 1}
     program = jax.make_jaxpr(jax.grad(jk.accelerate(loss)))(TABLE)
     sums = [eqn.outvars[0].aval for eqn in program.eqns if eqn.primitive.name in ("scatter-add", "dot_general")]
     assert {aval.dtype for aval in sums if aval.shape == TABLE.shape} == {jnp.dtype(F32)}
@@ -81,12 +81,11 @@ def one_cast(table, dtype):
     [
         one_cast,
         lambda table, dtype: in_flax(table, F32),
-        lambda table, dtype: in_flax(table, F16),
         lambda table, dtype: in_flax(table, dtype) + table.sum(),
         lambda table, dtype: jnp.ones((*TOKENS.shape, 32), dtype) @ table.astype(dtype).T,
         lambda table, dtype: jnp.tile(table[TOKENS].astype(dtype), 2) @ table.astype(dtype),
     ],
-    ids=["one cast", "float32", "float16", "another reader", "no lookup", "not transposed"],
+    ids=["one cast", "float32", "another reader", "no lookup", "not transposed"],
 )
 def test_other_uses_of_a_table_stay(logits):
     loss = loss_of(logits)

@@ -13,7 +13,7 @@ BOX = 64
 ALIGNMENT = 8  # TMA needs every row to start at a multiple of 16 bytes.
 CONSUMERS = 2  # Warpgroups that multiply. One more loads.
 _BARRIER_BYTES, _MAX_STAGES = 1024, 8
-_SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 21
+_SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 23
 
 
 @dataclasses.dataclass(frozen=True)

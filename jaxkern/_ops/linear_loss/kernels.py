@@ -99,12 +99,13 @@ class Exponentials(Kernel):
             return loss.without_padding(kept, classes, -jnp.inf)
 
         values = jnp.exp(others(capped) - shifted.shift[..., None])
+        argmax = self.options.argmax_of(others(logits), operands.classes)
         return Exponentiated(
             values=(values * loss.slope(capped)).astype(operands.x.dtype),
             others=jnp.sum(values, axis=-1),
             largest=lax.stop_gradient(precision.max_or_nan(others(logits), -1)),
             logit_sum=jnp.sum(logits, axis=-1) if loss.label_smoothing else None,
-            argmax=self.options.argmax_of(others(logits), operands.classes),
+            argmax=None if argmax is None else argmax + jnp.min(operands.classes),
         )
 
     def launch(self, target: Target, shifted: Shifted) -> Exponentiated:

@@ -91,8 +91,8 @@ class Composed(LinearLoss):
         (x, matrix, of_loss), transposed = saved, self.options.transposed
         dlogits = self.loss.backward(backend, of_loss, cotangents.statistics, None).logits
         return Operands(
-            x=dot.project(dlogits, matrix, transposed=not transposed),
             matrix=dot.matrix_cotangent(x, dlogits, transposed=transposed, dtype=_sum_dtype(x, dtypes)),
+            x=dot.project(dlogits, matrix, transposed=not transposed),
             bias=None if dtypes.bias is None else jnp.sum(dlogits, tuple(range(x.ndim - 1)), jnp.float32),
             labels=None,
             classes=None,

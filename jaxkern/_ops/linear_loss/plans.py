@@ -2,7 +2,7 @@
 
 from jaxkern._engines.products.plan import Plan
 
-MAX_WIDTH = 2048  # Of x.
+MAX_WIDTH = 3072  # Of x.
 
 
 def exponentials(width: int, *, capped: bool) -> Plan:

@@ -109,13 +109,14 @@ class Forward(Kernel):
             result = Activated(y * factor[0], (slope * factor[0], y)) if factor else Activated(y, (slope,))
             return Outputs(result if self.saves_slopes else result._replace(slopes=(None,) * len(products)))
 
+        width, hidden = operands.matrices[0].shape[:: -1 if self.options.transposed else 1]
         return map_product(
             formula,
             operands.x,
             operands.matrices,
             Inputs(per_column=operands.biases),
             transposed=self.options.transposed,
-            plan=self.plan or plans.forward(operands.x.shape[-1]),
+            plan=self.plan or plans.forward(width, hidden, len(operands.matrices)),
             target=target,
             name="mlp_forward",
         ).elements
@@ -148,7 +149,7 @@ class Backward(Kernel):
             [operands.down],
             Inputs(elements=operands.slopes),
             transposed=not self.options.down_transposed,
-            plan=self.plan or plans.backward(operands.dy.shape[-1]),
+            plan=self.plan or plans.backward(operands.dy.shape[-1], operands.slopes[0].shape[-1]),
             target=target,
             name="mlp_backward",
         )

@@ -1,0 +1,226 @@
+"""The ops with matrix products, forward plus backward, in a long queue: `python -m benchmarks.products`.
+
+A product runs at the power limit, so a short burst would flatter it.
+"""
+
+import argparse
+import dataclasses
+import functools
+import math
+import pathlib
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+
+import jaxkern as jk
+from benchmarks import harness, report, saved, steps
+from benchmarks.case import OURS, both_passes, installed, random, to_torch
+
+SECONDS = 0.15  # Of one turn. Each contender gets three.
+_TOLERANCE = 3e-2  # Against stock JAX, for both round to bfloat16.
+_LOSS, _STOCK = "linear_cross_entropy", "stock JAX"
+
+
+@dataclasses.dataclass(frozen=True)
+class Job:
+    """`columns` is the hidden width, or the vocabulary. A job that is `alone` is too large for the peers."""
+
+    op: str
+    rows: int
+    width: int
+    columns: int
+    chunk_size: int | None = None
+    alone: bool = False
+
+    @property
+    def label(self) -> str:
+        return f"{self.rows} x {self.width} x {self.columns}" + f", chunks of {self.chunk_size}" * self.alone
+
+    def inputs(self) -> tuple[list[jax.Array], jax.Array]:
+        """The arrays to differentiate by, and the labels or the result's cotangent."""
+
+        def matrix(seed: int, *shape: int) -> jax.Array:
+            return random(seed, shape, jnp.bfloat16) * shape[0] ** -0.5
+
+        x, dy = (random(seed, (self.rows, self.width), jnp.bfloat16) for seed in (0, 1))
+        up = matrix(2, self.width, self.columns)
+        if self.op == _LOSS:
+            return [x, up], jnp.asarray(np.random.default_rng(0).integers(0, self.columns, self.rows, np.int32))
+        down = matrix(3, self.columns, self.width)
+        if self.op == "gated_mlp":
+            return [x, matrix(4, *up.shape), up, down], dy
+        return [x, up, down, matrix(4, self.columns), matrix(5, self.width)], dy
+
+
+JOBS = [
+    Job(_LOSS, 8192, 1024, 151936, chunk_size=4096),
+    Job(_LOSS, 16384, 4096, 128256, chunk_size=4096),
+    Job(_LOSS, 131072, 4096, 128256, chunk_size=4096, alone=True),
+    Job("gated_mlp", 8192, 1024, 3072),
+    Job("gated_mlp", 8192, 2048, 8192),
+    Job("gated_mlp", 8192, 4096, 14336),
+    Job("mlp", 16384, 768, 3072),
+    Job("mlp", 8192, 2048, 8192),
+]
+
+
+def in_jax(job: Job) -> dict[str, Callable[..., Any]]:
+    """Stock code recomputes its activation."""
+
+    def gated(x: Any, gate: Any, up: Any, down: Any) -> jax.Array:
+        return jax.checkpoint(lambda g, u: jax.nn.silu(g) * u)(x @ gate, x @ up) @ down
+
+    def plain(x: Any, up: Any, down: Any, up_bias: Any, down_bias: Any) -> jax.Array:
+        return jax.checkpoint(jax.nn.gelu)(x @ up + up_bias) @ down + down_bias
+
+    def stock(x: Any, kernel: Any, labels: Any) -> jax.Array:
+        return optax.softmax_cross_entropy_with_integer_labels((x @ kernel).astype(jnp.float32), labels).mean()
+
+    def composed(x: Any, kernel: Any, labels: Any) -> jax.Array:
+        return jk.cross_entropy(x @ kernel, labels, reuse_logits=True).mean()
+
+    def of_mlp(f: Any) -> Any:
+        return lambda arrays, dy: both_passes(f)(arrays, [dy])
+
+    def of_loss(f: Any) -> Any:
+        return lambda arrays, labels: jax.tree.leaves(jax.value_and_grad(f, (0, 1))(*arrays, labels))
+
+    if job.op != _LOSS:
+        return {OURS: of_mlp(getattr(jk, job.op)), _STOCK: of_mlp(gated if job.op == "gated_mlp" else plain)}
+    ours = functools.partial(jk.linear_cross_entropy, reduction="mean")
+    chunked = functools.partial(ours, chunk_size=job.chunk_size)
+    ways = {OURS: ours, f"chunks of {job.chunk_size}": chunked, "cuBLAS and cross_entropy": composed, _STOCK: stock}
+    return {name: of_loss(f) for name, f in ({OURS: chunked} if job.alone else ways).items()}
+
+
+def in_torch(job: Job) -> dict[str, Callable[..., Any]]:
+    """Functions of the same arrays, with matrices of (out, in), and of the labels or the cotangent."""
+    import torch
+    from torch.nn.functional import cross_entropy, gelu, linear, silu
+
+    def gated(multiply: Any, x: Any, gate: Any, up: Any, down: Any) -> Any:
+        return linear(multiply(linear(x, gate), linear(x, up)), down)
+
+    formulas: dict[str, Any] = {
+        _LOSS: lambda x, kernel, labels: cross_entropy(linear(x, kernel).float(), labels),
+        "gated_mlp": lambda *arrays: gated(lambda g, u: silu(g) * u, *arrays),
+        "mlp": lambda x, up, down, first, last: linear(gelu(linear(x, up, first), approximate="tanh"), down, last),
+    }
+    ways: dict[str, Any] = {"torch.compile": torch.compile(formulas[job.op], dynamic=False, fullgraph=True)}
+    if installed("liger_kernel") and job.op != "mlp":
+        from liger_kernel.ops.swiglu import LigerSiLUMulFunction
+        from liger_kernel.transformers.functional import liger_fused_linear_cross_entropy
+
+        fused = functools.partial(gated, LigerSiLUMulFunction.apply)
+        ways["Liger"] = liger_fused_linear_cross_entropy if job.op == _LOSS else fused
+
+    def both(f: Any, arrays: list[Any], given: Any) -> list[Any]:
+        y = f(*arrays, given) if job.op == _LOSS else f(*arrays)
+        dx, *others = torch.autograd.grad(y, arrays, None if job.op == _LOSS else given)
+        return [y.detach(), dx, *(each.t() for each in others)]
+
+    return {name: functools.partial(both, f) for name, f in ways.items()}
+
+
+def prepare(job: Job, framework: str) -> steps.Measure:
+    return _prepare_jax(job) if framework == "JAX" else _prepare_torch(job)
+
+
+def _prepare_jax(job: Job) -> steps.Measure:
+    types, options = jax.eval_shape(job.inputs), steps.options(job.columns, merge_products=False)
+    compiled: dict[str, Any] = {name: jax.jit(f).lower(*types).compile(options) for name, f in in_jax(job).items()}
+
+    def measure() -> dict[str, Any]:
+        inputs = job.inputs()
+        runs = {name: functools.partial(f, *inputs) for name, f in compiled.items()}
+        return {
+            name: {
+                "ms": ms,
+                "temporary_bytes": compiled[name].memory_analysis().temp_size_in_bytes,
+                "samples": [np.asarray(_corner(y), np.float64) for y in runs[name]()],
+            }
+            for name, ms in _in_long_queues(runs, jax.block_until_ready).items()
+        }
+
+    return measure
+
+
+def _prepare_torch(job: Job) -> steps.Measure:
+    import torch
+
+    (x, *others), given = jax.tree.map(to_torch, job.inputs())
+    arrays = [each.requires_grad_() for each in (x, *(each.t().contiguous() for each in others))]
+    given = given.long() if job.op == _LOSS else given
+    runs, facts = {name: functools.partial(f, arrays, given) for name, f in in_torch(job).items()}, {}
+    for name, run in runs.items():
+        samples = [_corner(y).double().cpu().numpy() for y in run()]
+        torch.cuda.reset_peak_memory_stats()
+        results = run()
+        facts[name] = {"temporary_bytes": torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()}
+        facts[name]["samples"] = samples
+        del results
+        torch.cuda.empty_cache()
+
+    def measure() -> dict[str, Any]:
+        times = _in_long_queues(runs, lambda _: torch.cuda.synchronize())
+        return {name: {"ms": ms} | facts[name] for name, ms in times.items()}
+
+    return measure
+
+
+def _corner(y: Any) -> Any:
+    return y[(slice(256),) * y.ndim]
+
+
+def _in_long_queues(runs: Mapping[str, Callable[[], Any]], wait: Callable[[Any], Any]) -> dict[str, float]:
+    """The median milliseconds of each. They take turns, so that all meet the card equally hot."""
+
+    def timed(run: Callable[[], Any], calls: int) -> float:
+        start = time.perf_counter()
+        for _ in range(calls):
+            results = run()[0]  # Letting go of the gradients at once keeps the queue's memory bounded.
+        wait(results)
+        return (time.perf_counter() - start) / calls
+
+    calls = {name: math.ceil(SECONDS / min(timed(run, 1), timed(run, 1))) for name, run in runs.items()}
+    turns = [{name: timed(run, calls[name]) for name, run in runs.items()} for _ in range(4)]
+    return {name: round(1e3 * float(np.median([turn[name] for turn in turns[1:]])), 4) for name in runs}
+
+
+def judged(results: dict[str, Any]) -> dict[str, Any]:
+    """Without the samples, and with an error in the place of a contender whose samples are not stock's."""
+    expected = results.get(_STOCK, {}).get("samples")
+
+    def judge(each: dict[str, Any]) -> dict[str, Any]:
+        pairs = zip(each["samples"], expected, strict=True) if expected and "samples" in each else ()
+        error = np.max([0, *(np.linalg.norm(got - want) / np.linalg.norm(want) for got, want in pairs)])
+        if not error <= _TOLERANCE:
+            return {"error": f"wrong result: relative error {error:.2g}"}
+        return {key: value for key, value in each.items() if key != "samples"}
+
+    return {name: judge(each) for name, each in results.items()}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(prog="python -m benchmarks.products", description=__doc__)
+    parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "products.json")
+    args = parser.parse_args()
+    harness.require_gpu()
+    tasks = [(job, "PyTorch") for job in JOBS if installed("torch") and not job.alone] + [(job, "JAX") for job in JOBS]
+    found: dict[Job, Any] = {job: {} for job in JOBS}
+    for (job, framework), results in zip(tasks, harness.in_turns(prepare, tasks), strict=True):
+        named = {OURS if framework == "JAX" else framework: results} if "error" in results else results
+        found[job] = named | found[job]
+    ops = {op: {job.label: judged(found[job]) for job in JOBS if job.op == op} for op in (_LOSS, "gated_mlp", "mlp")}
+    run = harness.machine() | {"ops": ops}
+    saved.save(args.json, run)
+    print(report.machine(run), report.product_tables(run), sep="\n\n")
+
+
+if __name__ == "__main__":
+    main()
