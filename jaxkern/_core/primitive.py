@@ -117,8 +117,9 @@ def _vmap(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *,
     return results, [0] * len(results)
 
 
-def _drop_unused(used: list[bool], eqn: JaxprEqn) -> tuple[list[bool], JaxprEqn | None]:
+def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Under `jax.checkpoint`, the first forward pass has no use for what a kernel saves for the backward pass."""
+    eqn = rest[-1]  # Since JAX 0.12, another argument comes before it.
     call = eqn.params["call"]
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None
@@ -142,8 +143,10 @@ def _lower(ctx: Any, *values: Any, call: Call, platform: str, **_: Any) -> Any:
     if obstacle or not all(x.size for x in ctx.avals_in) or (call.backend == "auto" and platform != "cuda"):
         return mlir.lower_fun(call.reference)(ctx, *values)
     ctx = ctx if call.backend == "interpret" else partition.with_devices(ctx)
+    # The interpreter's threads do not inherit `jax.enable_x64`, so its own indices must have 32 bits.
+    needs_x64 = call.backend != "interpret" or any(x.dtype.itemsize > 4 for x in (*ctx.avals_in, *ctx.avals_out))
     # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
-    with jax.check_tracer_leaks(False):
+    with jax.check_tracer_leaks(False), jax.enable_x64(needs_x64 and jax.enable_x64.value):
         return mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays, platform))(ctx, *values)
 
 

@@ -185,8 +185,9 @@ def test_kernel_bodies_on_an_explicit_mesh(op):
         return
     args = jax.device_put(op.inputs(), tuple(NamedSharding(mesh, spec) for spec in op.specs("a", "b")))
     with jk.use_backend("mosaic"):
-        (launch,) = [line for line in support.cuda_text(op.call, *args).splitlines() if "@mosaic_gpu_v2" in line]
-    assert re.search(r"tensor<(12x64|768|2x64|6x2x64)xf32>", launch.rsplit(" : ", 1)[1])
+        launch, *others = [line for line in support.cuda_text(op.call, *args).splitlines() if "@mosaic_gpu_v2" in line]
+    assert len(others) == (op.name == "linear_cross_entropy")
+    assert re.search(r"tensor<(12x64|768|2x64|6x2x64)x(f32|bf16)>", launch.rsplit(" : ", 1)[1])
 
 
 @every_rowwise_op

@@ -299,4 +299,4 @@ def test_equal_layers_share_their_kernels(op):
     args = op.inputs(shape=SMALL)
     with jk.use_backend("mosaic"):
         text = support.cuda_text(lambda x, *rest: jax.value_and_grad(lambda x: model(x, *rest).sum())(x), *args)
-    assert len(support.kernel_hashes(text)) == len(op.kernels)
+    assert len(support.kernel_hashes(text)) == len(set(op.kernels) if op.narrow else op.kernels)

@@ -89,6 +89,13 @@ def tied(m, x, other, scale):
     return optax.softmax_cross_entropy_with_integer_labels(m(logits).astype(jnp.float32), LABELS.T % N)
 
 
+def mlp(m, x, other, scale):
+    x, gate, up, down = (each.astype(BF16) for each in (x, other[0] / 3, other[1] / 3, other[2] / 3))
+    g, u = m(m(x) @ gate + m(scale.astype(BF16))), m(m.pick(x, x[::-1]) @ m.pick(up, up.T))
+    hidden = m(m(m.pick(g, u) * m(jax.nn.sigmoid(m(g)))) * u)
+    return jnp.einsum(m.pick("btf,fd->btd", "btf,df->btd", "bft,fd->btd", "btf,fd->dbt"), hidden, down)
+
+
 def check(pattern, seed, rate):
     """Returns whether it was still found."""
 
@@ -101,11 +108,11 @@ def check(pattern, seed, rate):
         jax.eval_shape(f, *args)
     except (IndexError, TypeError, ValueError):  # The changes left shapes that do not fit.
         return False
-    assert_agree(*both(f, *args), 1.6e-2 if pattern is tied else 2e-5)  # Only that one computes in bfloat16.
+    assert_agree(*both(f, *args), 1.6e-2 if pattern in (tied, mlp) else 2e-5)  # Those two compute in bfloat16.
     return "tied" in changes(jk.accelerate(f), *args) if pattern is tied else bool(kernels(jk.accelerate(f), *args))
 
 
-@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, loss, rope, tied])
+@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, loss, rope, tied, mlp])
 def test_mutants_keep_their_meaning(pattern):
     assert check(pattern, 0, rate=0)
     found = [check(pattern, seed, rate=0.12) for seed in range(24)]

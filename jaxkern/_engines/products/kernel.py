@@ -26,7 +26,7 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 class Update(NamedTuple):
     """Has a product write over `elements`, and work out only as much as covers the `rows` that are true.
 
-    Its other outputs are valid only for those rows.
+    Its numbers for each row are zero for the other rows, and it can have no column sums.
     """
 
     elements: Any
@@ -126,7 +126,9 @@ def map_product(
     out = jax.tree.map(lambda each: lax.empty(each.shape, each.dtype), out_type)
     out = out._replace(elements=as_matrices(update.elements))
     out = overwrite(out, lambda out: run(functools.partial(body, out=out), ()))
-    return _joined(out, tuple(leading), columns)
+    out = _joined(out, tuple(leading), columns)
+    per_row = jax.tree.map(lambda each: jnp.where(update.rows, each, 0), out._replace(elements=None))
+    return per_row._replace(elements=out.elements)
 
 
 def _in_one_piece(
