@@ -132,17 +132,19 @@ def prepare(job: Job, framework: str) -> steps.Measure:
 
 
 def _prepare_jax(job: Job) -> steps.Measure:
-    types, options = jax.eval_shape(job.inputs), steps.options(job.columns, merge_products=False)
+    make_inputs, options = jax.jit(job.inputs).lower().compile(), steps.options(job.columns, merge_products=False)
+    types = make_inputs.out_info
     compiled: dict[str, Any] = {name: jax.jit(f).lower(*types).compile(options) for name, f in in_jax(job).items()}
+    corners = jax.jit(lambda results: list(map(_corner, results))).lower(compiled[OURS].out_info).compile()
 
     def measure() -> dict[str, Any]:
-        inputs = job.inputs()
+        inputs = make_inputs()
         runs = {name: functools.partial(f, *inputs) for name, f in compiled.items()}
         return {
             name: {
                 "ms": ms,
                 "temporary_bytes": compiled[name].memory_analysis().temp_size_in_bytes,
-                "samples": [np.asarray(_corner(y), np.float64) for y in runs[name]()],
+                "samples": [np.asarray(y, np.float64) for y in corners(runs[name]())],
             }
             for name, ms in _in_long_queues(runs, jax.block_until_ready).items()
         }
@@ -153,7 +155,7 @@ def _prepare_jax(job: Job) -> steps.Measure:
 def _prepare_torch(job: Job) -> steps.Measure:
     import torch
 
-    (x, *others), given = jax.tree.map(to_torch, job.inputs())
+    (x, *others), given = jax.tree.map(to_torch, jax.jit(job.inputs)())
     arrays = [each.requires_grad_() for each in (x, *(each.t().contiguous() for each in others))]
     given = given.long() if job.op == _LOSS else given
     runs, facts = {name: functools.partial(f, arrays, given) for name, f in in_torch(job).items()}, {}
@@ -211,14 +213,14 @@ def main() -> None:
     parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "products.json")
     args = parser.parse_args()
     harness.require_gpu()
-    tasks = [(job, "PyTorch") for job in JOBS if installed("torch") and not job.alone] + [(job, "JAX") for job in JOBS]
-    found: dict[Job, Any] = {job: {} for job in JOBS}
+    tasks = [(job, "JAX") for job in JOBS] + [(job, "PyTorch") for job in JOBS if installed("torch") and not job.alone]
+    found: dict[Job, Any] = {}
+    run: saved.Run = harness.machine() | {"ops": {}}
     for (job, framework), results in zip(tasks, harness.in_turns(prepare, tasks), strict=True):
         named = {OURS if framework == "JAX" else framework: results} if "error" in results else results
-        found[job] = named | found[job]
-    ops = {op: {job.label: judged(found[job]) for job in JOBS if job.op == op} for op in (_LOSS, "gated_mlp", "mlp")}
-    run = harness.machine() | {"ops": ops}
-    saved.save(args.json, run)
+        found[job] = found.get(job, {}) | named
+        run["ops"].setdefault(job.op, {})[job.label] = judged(found[job])
+        saved.save(args.json, run)
     print(report.machine(run), report.product_tables(run), sep="\n\n")
 
 

@@ -36,7 +36,8 @@ def test_lowers_for_cuda_at_full_size(op, name):
     args = op.abstract_inputs(BF16, (4, 4096, 32, 128))
     with jk.use_backend(name):
         kernels = support.cuda_kernels(support.with_gradients(op.call), args, jax.eval_shape(op.call, *args))
-    assert kernels == sorted({"auto": op.default_kernels, "mosaic": op.kernels, "xla": ()}[name])
+    expected = {"auto": op.default_kernels, "mosaic": op.kernels, "xla": ()}[name]
+    assert kernels == sorted(set(expected) if op.narrow else expected)  # The linear loss launches one kernel twice.
 
 
 @every_op

@@ -20,6 +20,7 @@ from jaxkern._gpu.card import Target
 from jaxkern._ops.linear_loss import plans
 from jaxkern._ops.linear_loss.chunks import Operands
 from jaxkern._ops.linear_loss.reference import Options
+from jaxkern._ops.softmax import softcap
 from jaxkern._ops.softmax.loss_kernels import LOGITS
 
 
@@ -116,7 +117,9 @@ class Exponentials(Kernel):
                 jnp.ones(shift.shape, bool),
             )
         plan = self.plan or plans.exponentials(operands.x.shape[-1], capped=bool(self.options.loss.softcap))
-        return _exponentials(self.options, plan, target, Shifted(operands, shift, stale, redo))
+        return _exponentials(
+            self.options, plan, Target(target.card, target.interpret), Shifted(operands, shift, stale, redo)
+        )
 
     def merge(self, results: Exponentiated, over: Exponentiated) -> Exponentiated:
         if not over.largest:
@@ -157,14 +160,10 @@ def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted
         shift, label, limit = given.per_row
         dropped = (columns == label) | (columns >= limit) if is_padded else columns == label
         others = jnp.where(dropped, -jnp.inf, logits)
-        if loss.softcap is None:
-            stored = values = jnp.exp(others - shift)
-        else:  # The GPU's own tanh has 11 good bits, three more than a logit in bfloat16 would.
-            tanh = jnp.tanh(others * (1 / loss.softcap))
-            values = jnp.where(dropped, 0.0, jnp.exp(loss.softcap * tanh - shift))
-            stored = values * (1 - tanh * tanh)
+        capped, slope = softcap.of_product(others, loss.softcap, x.dtype)
+        values = jnp.exp(capped - shift) if slope is None else jnp.where(dropped, 0.0, jnp.exp(capped - shift))
         return Outputs(
-            elements=stored,
+            elements=values if slope is None else values * slope,
             row_sums=(values, logits if loss.label_smoothing else None),
             largest=others,
             first_largest=others if options.argmax else None,
