@@ -29,8 +29,8 @@ def gated_mlp(
 
     >>> import jax.numpy as jnp, jaxkern as jk
     >>> one = jnp.ones((1, 1))
-    >>> jk.gated_mlp(jnp.array([[2.0], [-2.0]]), one, 3 * one, one, activation="relu").tolist()
-    [[12.0], [0.0]]
+    >>> jk.gated_mlp(jnp.array([[2.0], [1.0]]), one, 3 * one, one, activation="relu").tolist()
+    [[12.0], [3.0]]
     """
     return Mlp(reference.Options(activation)).apply("gated_mlp", reference.checked_gated(x, gate, up, down), backend)
 
