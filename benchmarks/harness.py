@@ -250,8 +250,12 @@ def in_turns(
     ready.wait(timeout=1800)
     for worker, turn in zip(workers, turns, strict=True):
         turn.set()
+        # A worker cannot exit until a result that is larger than the pipe's buffer has been read.
+        while worker.is_alive() and done.empty():
+            worker.join(timeout=0.1)
+        result = None if done.empty() else done.get()
         worker.join()  # Its memory is free again before the next one starts.
-        yield {"error": f"exit code {worker.exitcode}"} if done.empty() else done.get()
+        yield {"error": f"exit code {worker.exitcode}"} if result is None else result
 
 
 def _take_turn(prepare: Callable[..., Any], job: tuple[Any, ...], ready: Any, turn: Any, done: Any) -> None:

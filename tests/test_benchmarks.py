@@ -133,3 +133,8 @@ def test_a_contender_with_a_wrong_result_gets_no_time():
         "stock JAX": {"ms": 1},
         case.OURS: {"error": "wrong result: relative error 0.1"},
     }
+
+
+def test_a_worker_can_return_more_than_a_pipe_holds():
+    (results,) = harness.in_turns(products.prepare, [(products.Job("mlp", 128, 64, 80), "JAX")])
+    assert sum(each.nbytes for each in results[case.OURS]["samples"]) > 1 << 16

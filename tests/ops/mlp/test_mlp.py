@@ -8,8 +8,9 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._engines.products.plan import Plan
 from jaxkern._gpu import card
-from jaxkern._ops.mlp.kernels import Mlp
+from jaxkern._ops.mlp.kernels import Forward, Mlp
 from jaxkern._ops.mlp.reference import Operands, Options
 from tests import support
 from tests.support import ACTIVATION_ORACLES, BF16, F16, F32, assert_close, assert_matches_oracle, normal
@@ -71,6 +72,14 @@ def test_one_row_and_widths_that_need_padding(kernel, gated):
 def test_many_tiles_on_each_plan(gated, shape):
     with jk.use_backend("mosaic"):
         check(gated, *shape, activation="silu" if gated else "gelu")
+
+
+@pytest.mark.parametrize("plan", [Plan(rows=192, cluster_size=1), Plan(64, 256, pingpong=False, band_bytes=0)], ids=str)
+def test_other_plans_are_free_of_races(plan):
+    x, gate, up, _ = (jnp.asarray(each, BF16) for each in arguments(True, 400, 136, 136))
+    forward = Forward(Options("silu"), saves_slopes=True, plan=plan)
+    operands = Operands(x, (gate, up), (None, None), None)
+    assert_close(forward("interpret", operands), forward.reference(operands))
 
 
 def test_transposed_matrices_give_the_same(kernel):
