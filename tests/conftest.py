@@ -1,7 +1,7 @@
 import os
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
-# XLA would tune every product of every test, which takes several times as long as the rest of the suite on a GPU.
+# XLA would tune every product of every test, in all the workers that share the GPU at once.
 os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAGS', '')}"
 os.environ.pop("JAXKERN_BACKEND", None)
 

@@ -84,9 +84,7 @@ def assert_matches_oracle(f, oracle, *args, tolerance=None, products=False):
             *map(jax.tree.leaves, [(results, gradients), plain, (expected, expected_gradients)]), strict=True
         ):
             assert got.dtype == rival.dtype
-            # Either error of a single number may be near zero by chance, so that gets the operands' usual tolerance.
-            limit = 1.25 * relative_error(rival, want) if got.size > 1 else TOLERANCES[args[0].dtype.name]
-            assert_close(got, want, limit)
+            assert_close(got, want, 1.25 * relative_error(rival, want))
         return
     assert_close(results, expected, tolerance)
     for got, want, x in zip(gradients, expected_gradients, filter(is_float, args), strict=True):

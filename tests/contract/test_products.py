@@ -53,13 +53,12 @@ def run(f, args, specs, kind):
     return compiled(*args), collectives(compiled.as_text())
 
 
-def assert_as_stock(ours, stock, args, specs, kind):
+def assert_as_stock(ours, stock, args, specs, kind, roundings=4):
     (((loss, argmax), gradients), made), (want, allowed) = (
         run(ours, args, specs, kind),
         run(stock, args, specs, AxisType.Auto),
     )
-    # On a CPU, XLA adds up a bfloat16 bias's gradient in bfloat16.
-    assert_close((loss, gradients), (want[0][0], want[1]), 8 * support.TOLERANCES["bfloat16"])
+    assert_close((loss, gradients), (want[0][0], want[1]), roundings * support.TOLERANCES["bfloat16"])
     assert argmax is None or np.mean(np.asarray(argmax) == np.asarray(want[0][1])) > 0.95  # Stock rounds the logits.
     assert {name for name, _ in made} <= {name for name, _ in allowed}
     assert max(size for _, size in made) <= 1.25 * max(size for _, size in allowed) < BATCH * SEQ * WIDE / 2
@@ -96,7 +95,9 @@ def test_linear_loss(launches, layout, kind, chunk_size, name):  # noqa: F811
         return jk.linear_cross_entropy(x, kernel, labels, bias=bias, **options)
 
     rows, width, wide = LAYOUTS[layout]
-    assert_as_stock(ours, stock_loss, (X, UP, LABELS, GATE[0]), (P(*rows), P(width, wide), P(*rows), P(wide)), kind)
+    specs = P(*rows), P(width, wide), P(*rows), P(wide)
+    roundings = 8 if name == "xla" else 4  # On a CPU, XLA adds up the reference's bias gradient in bfloat16.
+    assert_as_stock(ours, stock_loss, (X, UP, LABELS, GATE[0]), specs, kind, roundings)
     assert bool(launches) == (name == "mosaic")
 
 

@@ -187,7 +187,8 @@ def test_kernel_bodies_on_an_explicit_mesh(op):
     with jk.use_backend("mosaic"):
         launch, *others = [line for line in support.cuda_text(op.call, *args).splitlines() if "@mosaic_gpu_v2" in line]
     assert len(others) == (op.name == "linear_cross_entropy")
-    assert re.search(r"tensor<(12x64|768|2x64|6x2x64)x(f32|bf16)>", launch.rsplit(" : ", 1)[1])
+    dtype = "bf16" if op.narrow else "f32"
+    assert re.search(rf"tensor<(12x64|768|2x64|6x2x64)x{dtype}>", launch.rsplit(" : ", 1)[1])
 
 
 @every_rowwise_op

@@ -10,7 +10,7 @@ from jax.sharding import AxisType
 
 import jaxkern as jk
 from tests.rewrite.checks import assert_agree, both, changes, kernels
-from tests.support import BF16, F32, normal, relative_error
+from tests.support import BF16, F16, F32, normal, relative_error
 
 TABLE, LABELS = normal(0, (64, 32)) / 4, np.arange(24).reshape(2, 12) * 5 % 32
 TOKENS = np.arange(24).reshape(2, 12) % 7 - 1  # Each comes several times, and one counts from the end.
@@ -64,6 +64,12 @@ def test_its_gradient_is_never_rounded_to_16_bits(kernel, logits):
 def test_transformations(transform):
     loss = loss_of(in_flax)
     assert_agree(*(jax.jit(transform(f))(TABLE) for f in (jk.accelerate(loss), loss)), 1.6e-2)
+
+
+def test_float16_logits():
+    loss = loss_of(in_flax, F16)
+    assert CHANGE in changes(jk.accelerate(loss), TABLE)
+    assert_agree(*both(loss, TABLE), 1.6e-2)
 
 
 def test_strict_dtype_promotion():

@@ -38,7 +38,8 @@ def test_chunks_on_the_kernels(kernel, reduction):
         losses = support.linear_loss_oracle(x, table.T, labels, bias)
         return losses.mean() if reduction == "mean" else losses
 
-    args = normal(0, (3, 50, 72), BF16), normal(1, (201, 72)) / 4, normal(2, 201)
+    # A table that bfloat16 holds exactly. The error of its cast could cancel the oracle's own in the mean, by chance.
+    args = normal(0, (3, 50, 72), BF16), normal(1, (201, 72), BF16).astype(F32) / 4, normal(2, 201)
     support.assert_matches_oracle(ours, oracle, *args, products=True)
 
 
