@@ -37,7 +37,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         jax.tree.map(partial(np.testing.assert_allclose, rtol=2e-6, atol=2e-6), *results)
 
     x, wide, heads = normal(rows, 768).astype(jnp.bfloat16), normal(rows // 8 + 1, 8197), normal(2, rows, 3, 64)
-    up = normal(768, 1032) / 28
+    narrow, up = x[:, :200], normal(200, 1032) / 14  # With a matrix this small, "auto" takes the fused product.
     calls: list[tuple[typing.Any, ...]] = [
         (jk.layer_norm, wide, normal(8197), normal(8197)),
         (jk.rms_norm, x, normal(768)),
@@ -49,9 +49,9 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.softmax, wide),
         (jk.log_softmax, x),
         (jk.cross_entropy, wide, np.arange(len(wide))),
-        (jk.linear_cross_entropy, x, normal(768, 1001) / 28, np.arange(rows) % 1001),
-        (jk.gated_mlp, x, up, up[::-1], up.T),
-        (jk.mlp, x, up, up.T, normal(1032), normal(768)),
+        (jk.linear_cross_entropy, narrow, normal(200, 1001) / 14, np.arange(rows) % 1001),
+        (jk.gated_mlp, narrow, up, up[::-1], up.T),
+        (jk.mlp, narrow, up, up.T, normal(1032), normal(200)),
         (jk.argmax, wide),
         (jk.row_sum, x),
         (jk.col_sum, x),

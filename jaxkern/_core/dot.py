@@ -4,7 +4,21 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax import lax
+
+
+def padding(columns: int) -> int:
+    """How many columns of zeros to add to a matrix, so that XLA does not pad its product and copy the result out.
+
+    TMA and cuBLAS need a multiple of 8. With one of 64, rows of the result start at a multiple of 128 bytes.
+    """
+    return -columns % 64 if columns % 8 else 0
+
+
+def padded(matrix: jax.Array, axis: int) -> jax.Array:
+    """With `padding` along that axis."""
+    return jnp.pad(matrix, [(0, padding(size) * (i == axis)) for i, size in enumerate(matrix.shape)])
 
 
 def project(x: jax.Array, matrix: jax.Array, *, transposed: bool, dtype: Any = None) -> jax.Array:

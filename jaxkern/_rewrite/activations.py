@@ -10,13 +10,21 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from jaxkern._ops.mlp.formulas import TANH_CUBIC, TANH_LINEAR
 from jaxkern._rewrite import facts, sources
 from jaxkern._rewrite.nodes import Mismatch, Node, Value, is_cast, is_row_reshape
 from jaxkern._rewrite.polynomial import Polynomial, polynomial
 
 _MAX_NODES, _MAX_TERMS = 48, 16
-_LINEAR, _CUBIC = math.sqrt(2 / math.pi), 0.044715  # Of GELU's tanh.
-_CONSTANTS = (_LINEAR, 2 * _LINEAR, _CUBIC, _LINEAR * _CUBIC, 2 * _LINEAR * _CUBIC, math.sqrt(0.5), math.sqrt(2))
+_CONSTANTS = (
+    TANH_LINEAR,
+    2 * TANH_LINEAR,
+    TANH_CUBIC,
+    TANH_LINEAR * TANH_CUBIC,
+    2 * TANH_LINEAR * TANH_CUBIC,
+    math.sqrt(0.5),
+    math.sqrt(2),
+)
 _WRITTEN_OUT = 1e-7  # How far a constant that a program gives in decimals may be off.
 
 
@@ -100,7 +108,7 @@ def _curve(argument: Polynomial, **arguments: Callable[[Polynomial], Polynomial]
 
 
 def _sigmoid(argument: Polynomial) -> Polynomial:
-    return _curve(argument, silu=lambda x: x, gelu=lambda x: (x + x * x * x * _CUBIC) * (2 * _LINEAR))
+    return _curve(argument, silu=lambda x: x, gelu=lambda x: (x + x * x * x * TANH_CUBIC) * (2 * TANH_LINEAR))
 
 
 def _normal_cdf(argument: Polynomial) -> Polynomial:

@@ -79,14 +79,11 @@ def map_product(
         @pl.when(warpgroup < CONSUMERS)
         def _() -> None:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            first_turn, turns, own_row = (warpgroup, CONSUMERS, 0) if plan.pingpong else (0, 1, warpgroup * plan.rows)
 
-            @pl.loop(jnp.int32(first_turn), schedule.count(), step=jnp.int32(turns))
+            @pl.loop(warpgroup, schedule.count(), step=jnp.int32(CONSUMERS))
             def _(turn: jax.Array) -> None:
                 row, column = schedule.corner(turn)
-                epilogue.run(
-                    lambda: pipeline.multiply(stages, turn, own_row), row + own_row, column, staging, inputs, out
-                )
+                epilogue.run(lambda: pipeline.multiply(stages, turn), row, column, staging, inputs, out)
 
             plgpu.wait_smem_to_gmem(0)
 

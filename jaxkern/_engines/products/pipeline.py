@@ -20,7 +20,7 @@ from jaxkern._gpu.launch import Ref
 class Stages(NamedTuple):
     x: Any
     matrix: Any
-    full: Any  # A warpgroup must see every phase of a barrier that it waits on, so under pingpong each has its own.
+    full: Any  # A warpgroup must see every phase of a barrier that it waits on, so each has its own.
     empty: Any
 
 
@@ -34,11 +34,11 @@ class Pipeline:
 
     def scratch(self, dtype: Any) -> Stages:
         plan, boxes = self.plan, self.plan.columns // BOX
-        readers: dict[str, Any] = {"num_arrivals": 1 if plan.pingpong else CONSUMERS, "num_barriers": self.stages}
+        readers: dict[str, Any] = {"num_arrivals": 1, "num_barriers": self.stages}
         return Stages(
-            x=registers.boxes([self.stages], dtype, rows=plan.block_rows),
+            x=registers.boxes([self.stages], dtype, rows=plan.rows),
             matrix=registers.boxes([self.stages, boxes], dtype),
-            full=plgpu.Barrier(num_arrivals=1 + boxes, num_barriers=self.stages * (CONSUMERS if plan.pingpong else 1)),
+            full=plgpu.Barrier(num_arrivals=1 + boxes, num_barriers=self.stages * CONSUMERS),
             empty=plgpu.ClusterBarrier(collective_axes=("block",), **readers)
             if plan.cluster_size > 1
             else plgpu.Barrier(**readers),
@@ -58,7 +58,7 @@ class Pipeline:
                 stage, along = self._stage(turn, step), pl.ds(step * BOX, BOX)
                 full = self._full(stages, turn, stage)
                 pl.when(turn * self.steps + step >= self.stages)(lambda: plgpu.barrier_wait(stages.empty.at[stage]))
-                plgpu.copy_gmem_to_smem(x.at[pl.ds(row, self.plan.block_rows), along], stages.x.at[stage], full)
+                plgpu.copy_gmem_to_smem(x.at[pl.ds(row, self.plan.rows), along], stages.x.at[stage], full)
                 for i, (matrix, offset) in enumerate(sources):
                     across = pl.ds(column + offset, BOX)
                     box = matrix.at[across, along] if self.transposed else matrix.at[along, across]
@@ -69,13 +69,13 @@ class Pipeline:
             lambda stage: plgpu.barrier_wait(stages.empty.at[stage])
         )
 
-    def multiply(self, stages: Stages, turn: jax.Array, first_row: Any) -> jax.Array:
-        """The product of the tile of that turn, from row `first_row` of the tile on."""
+    def multiply(self, stages: Stages, turn: jax.Array) -> jax.Array:
+        """The product of the tile of that turn."""
 
         def add_step(step: jax.Array, accumulator: jax.Array) -> jax.Array:
             stage = self._stage(turn, step)
             plgpu.barrier_wait(self._full(stages, turn, stage))
-            x, matrix = stages.x.at[stage, pl.ds(first_row, self.plan.rows)], stages.matrix.at[stage]
+            x, matrix = stages.x.at[stage], stages.matrix.at[stage]
             accumulator = registers.wgmma(self.target, accumulator, x, matrix, transposed=self.transposed)
             plgpu.wgmma_wait(1)
             pl.when(step > 0)(lambda: plgpu.barrier_arrive(stages.empty.at[self._stage(turn, step - 1)]))
@@ -90,4 +90,4 @@ class Pipeline:
         return lax.rem(turn * self.steps + step, jnp.int32(self.stages))
 
     def _full(self, stages: Stages, turn: jax.Array, stage: jax.Array) -> Ref:
-        return stages.full.at[stage + self.stages * lax.rem(turn, jnp.int32(CONSUMERS if self.plan.pingpong else 1))]
+        return stages.full.at[stage + self.stages * lax.rem(turn, jnp.int32(CONSUMERS))]

@@ -20,10 +20,10 @@ _SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 23
 class Plan:
     """A persistent grid, in which each block takes one tile of the result after another.
 
+    Its warpgroups take turns on whole tiles, so that one's epilogue overlaps the other's product.
+
     Attributes:
         rows, columns: Of one warpgroup's accumulator. Several matrices share its columns.
-        pingpong: The warpgroups take turns on whole tiles, so that one's epilogue overlaps the other's product.
-            Otherwise each takes half the rows of one tile, and they share the matrix's boxes.
         cluster_size: Blocks that lie one below the other, and get the matrix's boxes by one multicast.
         buffers: How many pieces a warpgroup's epilogue can have in shared memory.
         band_bytes: How much of x the grid works on until it has met every column. That part stays in the L2 cache.
@@ -31,23 +31,18 @@ class Plan:
 
     rows: int = 128
     columns: int = 128
-    pingpong: bool = True
     cluster_size: int = 2
     buffers: int = 1
     band_bytes: int = 8 << 20
 
     @property
-    def block_rows(self) -> int:
-        return self.rows * (1 if self.pingpong else CONSUMERS)
-
-    @property
     def cluster_rows(self) -> int:
-        return self.block_rows * self.cluster_size
+        return self.rows * self.cluster_size
 
     def stages(self, card: Card, epilogue_bytes: int) -> int:
         """As many steps along the contracted axis as shared memory holds."""
         free = card.shared_memory_bytes - epilogue_bytes - _BARRIER_BYTES
-        return min(max(free // (2 * BOX * (self.block_rows + self.columns)), 2), _MAX_STAGES)
+        return min(max(free // (2 * BOX * (self.rows + self.columns)), 2), _MAX_STAGES)
 
 
 def obstacle(dtype: Any) -> str | None:

@@ -36,4 +36,4 @@ class Schedule:
         number = lax.axis_index("cluster") + turn * self.clusters
         row, column = plgpu.planar_snake(number, (self.down, self.across), 0, self.band)
         block = lax.axis_index("block") if self.plan.cluster_size > 1 else 0
-        return (self.first + row) * self.plan.cluster_rows + block * self.plan.block_rows, column * self.tile_columns
+        return (self.first + row) * self.plan.cluster_rows + block * self.plan.rows, column * self.tile_columns

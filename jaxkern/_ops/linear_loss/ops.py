@@ -21,28 +21,23 @@ from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._ops.softmax.reference import IGNORED, Statistics
 
 NAME = "linear_cross_entropy"
-_PADDED = 64  # Rows of the logits then start at a multiple of 128 bytes.
 # bfloat16 and float32 reach e ** 88. This leaves room for sums over the classes, and for cotangents far from 1.
 _MAX_DISTANCE = 40.0
 _NOTHING = float(jnp.finfo(jnp.float32).max)  # The shift under which every exponential of a row is zero.
 
 
 def prepared(options: Options, operands: Operands) -> tuple[Options, Operands]:
-    """Sharded alike, with whole rows of x, and with classes of zeros added where TMA and cuBLAS need them.
-
-    XLA would pad too, but copy the logits to do so.
-    """
+    """Sharded alike, with whole rows of x, and with classes of zeros added where TMA and cuBLAS need them."""
     operands = operands._replace(x=partition.with_whole_rows(operands.x))
     operands = partition.shard_alike(Composed(options).signature_for(operands), operands)
     count, axis = operands.classes.size, int(not options.transposed)
     is_split = jax.typeof(operands.matrix).sharding.spec.partitions[axis]
-    if not isinstance(count, int) or not count % plan.ALIGNMENT or is_split:
+    if not isinstance(count, int) or not dot.padding(count) or is_split:
         return options, operands
-    extra = -count % _PADDED
     return dataclasses.replace(options, loss=dataclasses.replace(options.loss, padding_from=count)), operands._replace(
-        matrix=jnp.pad(operands.matrix, [(0, extra * (each == axis)) for each in range(2)]),
-        bias=None if operands.bias is None else jnp.pad(operands.bias, (0, extra)),
-        classes=jnp.arange(count + extra, dtype=jnp.int32),
+        matrix=dot.padded(operands.matrix, axis),
+        bias=None if operands.bias is None else dot.padded(operands.bias, 0),
+        classes=jnp.arange(count + dot.padding(count), dtype=jnp.int32),
     )
 
 

@@ -10,8 +10,9 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-_GELU_LINEAR = 2 * math.sqrt(2 / math.pi)  # tanh's GELU is x * sigmoid(linear * x + cubic * x ** 3).
-_GELU_CUBIC = 0.044715 * _GELU_LINEAR
+TANH_LINEAR, TANH_CUBIC = math.sqrt(2 / math.pi), 0.044715  # GELU takes tanh(linear * (x + cubic * x ** 3)).
+_GELU_LINEAR = 2 * TANH_LINEAR  # That makes it x * sigmoid(linear * x + cubic * x ** 3), with these two.
+_GELU_CUBIC = TANH_CUBIC * _GELU_LINEAR
 _TO_BASE_2 = -math.log2(math.e)
 
 type WithSlope = tuple[jax.Array, jax.Array]

@@ -9,6 +9,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern._core import dot
 from jaxkern._core.notes import Note
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._ops.softmax.reference import Operands
@@ -17,9 +18,6 @@ from jaxkern._rewrite.graph import Graph, kernel
 from jaxkern._rewrite.nodes import Node, Value
 from jaxkern._rewrite.route import Route
 
-_ALIGNED = 8  # XLA pads a product whose width this does not divide, and copies the result out again.
-_PADDED = 64  # Rows then start at a multiple of 128 bytes.
-
 
 def rewrite(graph: Graph, node: Node) -> None:
     if not (op := node.op(CrossEntropy)) or op.loss.padding_from:
@@ -27,8 +25,8 @@ def rewrite(graph: Graph, node: Node) -> None:
     route = Route.to(node.operands.logits, op.loss.softcap)
     loss, logits = dataclasses.replace(op.loss, softcap=route.softcap), route.start
     width, only_reader = logits.shape[-1], _only_leads_to(logits, node)
-    product = products.Product.of(logits) if width % _ALIGNED and only_reader else None
-    padding = -width % _PADDED if product else 0
+    product = products.Product.of(logits) if dot.padding(width) and only_reader else None
+    padding = dot.padding(width) if product else 0
     reuse = loss.reuse_logits or (only_reader and logits.node is not None)
     loss = dataclasses.replace(loss, reuse_logits=reuse, padding_from=width if padding else None)
     if loss == op.loss and logits is node.operands.logits:
@@ -36,9 +34,7 @@ def rewrite(graph: Graph, node: Node) -> None:
 
     def replacement(source: Any, labels: jax.Array) -> Any:
         if product:
-            source = product.with_columns(
-                source, lambda w, axis: jnp.pad(w, [(0, padding * (i == axis)) for i in range(w.ndim)])
-            )
+            source = product.with_columns(source, dot.padded)
         operands = Operands(source, route.for_all_rows(labels), classes=jnp.arange(width + padding, dtype=jnp.int32))
         return route.for_kept_rows(kernel(CrossEntropy(loss), "cross_entropy", operands, node.call.backend))
 

@@ -74,7 +74,7 @@ def test_many_tiles_on_each_plan(gated, shape):
         check(gated, *shape, activation="silu" if gated else "gelu")
 
 
-@pytest.mark.parametrize("plan", [Plan(rows=192, cluster_size=1), Plan(64, 256, pingpong=False, band_bytes=0)], ids=str)
+@pytest.mark.parametrize("plan", [Plan(rows=192, cluster_size=1), Plan(64, 256, band_bytes=0)], ids=str)
 def test_other_plans_are_free_of_races(plan):
     x, gate, up, _ = (jnp.asarray(each, BF16) for each in arguments(True, 400, 136, 136))
     forward = Forward(Options("silu"), saves_slopes=True, plan=plan)
