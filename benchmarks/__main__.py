@@ -6,13 +6,14 @@ import os
 import pathlib
 import sys
 
-from benchmarks import adam, harness, norms, report, rope, rows, saved
+from benchmarks import adam, harness, modulated, norms, report, rope, rows, saved
 from benchmarks.case import OURS
 
 OPS = {
     "adam": adam.cases,
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "wrappers"), norms.cases),
-    **dict.fromkeys(("rope", "apply_rope", "rms_norm_rope"), rope.cases),
+    **dict.fromkeys(("gated_norm", "norm_shard"), modulated.cases),
+    **dict.fromkeys(("rope", "apply_rope", "rms_norm_rope", "mrope", "token_tables"), rope.cases),
     **dict.fromkeys((*rows.WIDTHS, "dequantize_awq"), rows.cases),
 }
 

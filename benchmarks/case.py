@@ -110,21 +110,21 @@ def overwriting(f: Callable[..., Sequence[jax.Array]], count: int) -> Contender:
     return Contender(bind, facts)
 
 
-def both_passes(f: Callable[..., Any]) -> Callable[..., list[jax.Array]]:
+def both_passes(f: Callable[..., Any], *, shared_gradient: bool = True) -> Callable[..., list[jax.Array]]:
     """`f`'s forward and backward pass, as a function of `(arguments, cotangents)`. Returns results and gradients."""
 
     def run(args: Sequence[jax.Array], cotangents: Sequence[jax.Array]) -> list[jax.Array]:
         results, pullback = jax.vjp(lambda *args: jax.tree.leaves(f(*args)), *args)
         # In a model other layers lie between the passes, so XLA may not merge them here.
         results, cotangents = jax.lax.optimization_barrier((results, list(cotangents)))
-        return _distinct(results, pullback(cotangents))
+        return _distinct(results, pullback(cotangents), shared_gradient)
 
     return run
 
 
-def in_float32(f: Callable[..., Any], inputs: Any) -> list[jax.Array]:
+def in_float32(f: Callable[..., Any], inputs: Any, **options: bool) -> list[jax.Array]:
     """`both_passes(f)` on float32 copies of the inputs."""
-    return jax.jit(lambda inputs: both_passes(f)(*jax.tree.map(jnp.float32, inputs)))(inputs)
+    return jax.jit(lambda inputs: both_passes(f, **options)(*jax.tree.map(jnp.float32, inputs)))(inputs)
 
 
 def to_torch(x: jax.Array) -> Any:
@@ -133,16 +133,16 @@ def to_torch(x: jax.Array) -> Any:
     return torch.from_dlpack(x.block_until_ready()).clone()  # A copy, because Liger writes to its inputs.
 
 
-def eager_and_compiled(f: Callable[..., Any], *, backward: bool = True) -> dict[str, Contender]:
+def eager_and_compiled(f: Callable[..., Any], **options: bool) -> dict[str, Contender]:
     """The two contenders that a formula in PyTorch gives."""
     import torch
 
     torch._dynamo.config.recompile_limit = 1000
     compiled = torch.compile(f, dynamic=False, fullgraph=True)
-    return {"PyTorch": in_torch(f, backward=backward), "torch.compile": in_torch(compiled, backward=backward)}
+    return {"PyTorch": in_torch(f, **options), "torch.compile": in_torch(compiled, **options)}
 
 
-def in_torch(f: Callable[..., Any], *, backward: bool = True) -> Contender:
+def in_torch(f: Callable[..., Any], *, backward: bool = True, shared_gradient: bool = True) -> Contender:
     """As `both_passes`, or the first alone. Parameters take x's dtype, which PyTorch's fused kernels need."""
     import torch
 
@@ -152,13 +152,15 @@ def in_torch(f: Callable[..., Any], *, backward: bool = True) -> Contender:
 
         def run() -> Sequence[Any]:
             results = jax.tree.leaves(f(*args))
-            return _distinct(results, torch.autograd.grad(results, args, cotangents)) if backward else results
+            if not backward:
+                return results
+            return _distinct(results, torch.autograd.grad(results, args, cotangents), shared_gradient)
 
         return run
 
     return Contender(bind)
 
 
-def _distinct(results: Sequence[Any], gradients: Sequence[Any]) -> list[Any]:
-    """Two results mean a fused add, whose operands share one gradient. Returning it twice would force a copy."""
-    return [*results, *gradients[len(results) - 1 :]]
+def _distinct(results: Sequence[Any], gradients: Sequence[Any], shared_gradient: bool) -> list[Any]:
+    """Two results mean a fused add. Without a gate its operands share a gradient, and returning it twice copies it."""
+    return [*results, *gradients[(len(results) - 1) * shared_gradient :]]

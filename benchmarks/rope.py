@@ -158,7 +158,50 @@ class Rope(Case):
         return run
 
 
+@dataclasses.dataclass(frozen=True)
+class VisionRope(Rope):
+    """M-RoPE, or tables with a row for each token. Stock JAX gets the same positions or tables."""
+
+    @property
+    def config(self) -> jk.RopeConfig:
+        side = self.pairs * 5 // 16
+        return jk.RopeConfig(sections=(self.pairs - 2 * side, side, side), interleaved_sections=True)
+
+    @property
+    def bytes(self) -> int:
+        tables = 2 * 2 * 4 * math.prod(self.shape[:2]) * self.pairs  # Two in float32, read by both passes.
+        return super().bytes + tables * (self.op == "token_tables")
+
+    def inputs(self) -> Any:
+        positions = jax.random.randint(jax.random.key(0), (*self.shape[:2], 3), 0, 4096)
+        return *super().inputs(), [positions] if self.op == "mrope" else self._tables(positions)
+
+    def expected(self, inputs: Any) -> Sequence[jax.Array]:
+        return in_float32(lambda x: self._ours(reference)(x, *inputs[2]), inputs[:2])
+
+    def contenders(self) -> dict[str, Contender]:
+        def stock(x: jax.Array, *given: jax.Array) -> jax.Array:
+            cos, sin = self._tables(*given) if self.op == "mrope" else given
+            return self._turn(jnp, x, cos[:, :, None], sin[:, :, None]).astype(x.dtype)
+
+        def timed(f: Callable[..., jax.Array]) -> Contender:
+            return in_jax(lambda args, cotangents, given: both_passes(lambda x: f(x, *given))(args, cotangents))
+
+        return {OURS: timed(self._ours(jk)), "stock JAX": timed(stock)}
+
+    def _ours(self, module: Any) -> Callable[..., jax.Array]:
+        return functools.partial(module.rope, config=self.config) if self.op == "mrope" else module.apply_rope
+
+    def _tables(self, positions: jax.Array) -> list[jax.Array]:
+        assert self.config.sections
+        pair = np.arange(self.pairs)
+        angles = positions[..., pair % 3 * (pair < 3 * self.config.sections[1])] * self._frequencies()
+        return [jnp.cos(angles), jnp.sin(angles)]
+
+
 def cases(op: str) -> list[Case]:
+    if op in ("mrope", "token_tables"):
+        return [VisionRope(op, shape) for shape in SHAPES]
     found: list[Case] = [Rope(op, shape) for shape in SHAPES]
     if op == "rope":
         found += [Rope(op, shape, interleaved=True) for shape in SHAPES]

@@ -77,7 +77,7 @@ def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, Any]]:
         backward = norm.NormBackward(options, dtypes=jax.tree.map(jnp.result_type, operands))
         return {
             "forward": (norm.Norm(options), operands._replace(residual=residual)),
-            "backward": (backward, norm.BackwardOperands(x, dy=x, dtotal=residual, scale=vector)),
+            "backward": (backward, norm_reference.BackwardOperands(x, dy=x, dtotal=residual, scale=vector)),
         }
     if op == "softmax":
         forward = softmax.Softmax(log=False)

@@ -10,6 +10,7 @@ from typing import Any, Self
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
+from flax.linen.dtypes import canonicalize_dtype
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
@@ -24,11 +25,16 @@ __all__ = ["LayerNorm", "RMSNorm", "RoPE", "TrainState"]
 class LayerNorm(nn.LayerNorm):
     """`flax.linen.LayerNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`.
 
+    `scale_offset` is added to the scale in float32; 1 gives Gemma's zero-centred scale. Under the default
+    `scale_init`, their sum starts at 1.
+
     >>> import jax, jax.numpy as jnp, jaxkern.linen
     >>> y, variables = jaxkern.linen.LayerNorm().init_with_output(jax.random.key(0), jnp.array([9999.0, 10001.0]))
     >>> y.round(3).tolist(), sorted(variables["params"])
     ([-1.0, 1.0], ['bias', 'scale'])
     """
+
+    scale_offset: float = 0.0
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "use_fast_variance", False)  # So that flax's own code, where it runs, is stable too.
@@ -40,7 +46,9 @@ class LayerNorm(nn.LayerNorm):
 
 
 class RMSNorm(nn.RMSNorm):
-    """`flax.linen.RMSNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`."""
+    """`flax.linen.RMSNorm` on the kernel. `residual` and `scale_offset` are as in `LayerNorm`."""
+
+    scale_offset: float = 0.0
 
     @nn.compact
     def __call__(self, x: Any, *, mask: jax.Array | None = None, residual: jax.Array | None = None) -> Any:
@@ -75,13 +83,21 @@ class TrainState(train_state.TrainState):
 
 def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual: Any, centre: bool) -> Any:
     x = jnp.asarray(x)
-    if obstacle := layers.obstacle(layer, x, mask=mask, centre=centre):
+    obstacle = layers.obstacle(layer, x, mask=mask, centre=centre)
+    if obstacle and not layer.scale_offset:
         return layers.with_flax(stock, x, residual=residual, mask=mask, centre=centre, obstacle=obstacle)
 
-    def param(name: str, wanted: bool) -> Any:
-        if not wanted:
-            return None
-        return layer.param(name, getattr(layer, f"{name}_init"), layers.feature_shape(layer, x), layer.param_dtype)
+    inits = {"scale": layers.scale_init(layer.scale_init, layer.scale_offset)} if layer.use_scale else {}
+    inits |= {"bias": layer.bias_init} if centre and layer.use_bias else {}
+    shape = layers.feature_shape(layer, x) if inits else ()
+    params = {name: layer.param(name, init, shape, layer.param_dtype) for name, init in inits.items()}
+    if not obstacle:
+        scale, bias = params.get("scale"), params.get("bias")
+        return layers.normalise(layer, x, residual=residual, scale=scale, bias=bias, centre=centre)
 
-    scale, bias = param("scale", layer.use_scale), param("bias", centre and layer.use_bias)
-    return layers.normalise(layer, x, residual=residual, scale=scale, bias=bias, centre=centre)
+    def stock_with_offset(x: jax.Array, mask: Any) -> Any:
+        unbound = layer.clone(parent=None, dtype=canonicalize_dtype(x, *params.values(), dtype=layer.dtype))
+        variables = {"params": params | {"scale": layers.with_offset(layer, params["scale"])}}
+        return unbound.apply(variables, x, mask=mask, method=(nn.LayerNorm if centre else nn.RMSNorm).__call__)
+
+    return layers.with_flax(stock_with_offset, x, residual=residual, mask=mask, centre=centre, obstacle=obstacle)

@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import inspect
 from collections.abc import Callable
 from typing import Any
 
@@ -18,8 +19,27 @@ from jaxkern._ops.rope.config import RopeConfig
 __all__ = ["LayerNorm", "Optimizer", "RMSNorm", "RoPE"]
 
 
+def _taking_scale_offset(init: Callable[..., None]) -> Any:
+    """One of flax's constructors, with `scale_offset` as one more keyword."""
+
+    @functools.wraps(init)
+    def with_keyword(self: Any, *args: Any, scale_offset: float = 0.0, **kwargs: Any) -> None:
+        offset = layers.checked_offset(scale_offset, use_scale=kwargs.get("use_scale", True))
+        kwargs["scale_init"] = layers.scale_init(kwargs.get("scale_init", nnx.initializers.ones), offset)
+        init(self, *args, **kwargs)
+        self.scale_offset = offset
+
+    signature = inspect.signature(init)
+    keyword = inspect.Parameter("scale_offset", inspect.Parameter.KEYWORD_ONLY, default=0.0, annotation=float)
+    with_keyword.__signature__ = signature.replace(parameters=[*signature.parameters.values(), keyword])  # type: ignore[attr-defined]
+    return with_keyword
+
+
 class LayerNorm(nnx.LayerNorm):
     """`flax.nnx.LayerNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`.
+
+    `scale_offset` is added to the scale in float32; 1 gives Gemma's zero-centred scale. Under the default
+    `scale_init`, their sum starts at 1.
 
     >>> import jax.numpy as jnp, jaxkern.nnx
     >>> from flax import nnx
@@ -27,7 +47,10 @@ class LayerNorm(nnx.LayerNorm):
     [-1.0, 1.0]
     """
 
-    @functools.wraps(nnx.LayerNorm.__init__)  # type: ignore[misc]
+    scale_offset = 0.0  # For a layer that was pickled without one.
+
+    @_taking_scale_offset
+    @functools.wraps(nnx.LayerNorm.__init__)
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
         self.use_fast_variance = False  # So that flax's own code, where it runs, is stable too.
@@ -37,7 +60,10 @@ class LayerNorm(nnx.LayerNorm):
 
 
 class RMSNorm(nnx.RMSNorm):
-    """`flax.nnx.RMSNorm` on the kernel. Given `residual`, it returns `(norm(x + residual), x + residual)`."""
+    """`flax.nnx.RMSNorm` on the kernel. `residual` and `scale_offset` are as in `LayerNorm`."""
+
+    scale_offset = 0.0
+    __init__ = _taking_scale_offset(nnx.RMSNorm.__init__)
 
     def __call__(self, x: Any, mask: jax.Array | None = None, *, residual: jax.Array | None = None) -> Any:
         return _norm(self, super().__call__, x, mask=mask, residual=residual, centre=False)
@@ -104,6 +130,7 @@ class Optimizer(nnx.Optimizer):
 def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual: Any, centre: bool) -> Any:
     x = jnp.asarray(x)
     if obstacle := layers.obstacle(layer, x, mask=mask, centre=centre):
+        stock = functools.partial(_stock_with_offset, layer, centre=centre) if layer.scale_offset else stock
         return layers.with_flax(stock, x, residual=residual, mask=mask, centre=centre, obstacle=obstacle)
     variables = {"scale": layer.scale} | ({"bias": layer.bias} if centre else {})
     params = {name: None if variable is None else variable[...] for name, variable in variables.items()}
@@ -111,3 +138,16 @@ def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual:
         x, *promoted = layer.promote_dtype((x, *params.values()), dtype=layer.dtype)
         params = dict(zip(params, promoted, strict=True))
     return layers.normalise(layer, x, residual=residual, centre=centre, **params)
+
+
+def _stock_with_offset(layer: Any, x: jax.Array, *, mask: Any, centre: bool) -> Any:
+    """Flax's own code, on a copy of the layer that adds the offset once it has promoted the scale."""
+
+    def promote(arrays: Any, dtype: Any) -> Any:
+        x, scale, *bias = layer.promote_dtype(arrays, dtype=layer.dtype)
+        return x, layers.with_offset(layer, scale), *bias
+
+    copy = nnx.clone(layer)
+    params = jax.tree.leaves(nnx.state(copy, nnx.Param))
+    copy.promote_dtype, copy.dtype = promote, dtypes.canonicalize_dtype(x, *params, dtype=layer.dtype)
+    return (nnx.LayerNorm if centre else nnx.RMSNorm).__call__(copy, x, mask=mask)

@@ -48,8 +48,9 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         exact = jax.tree.map(_float64, inputs)
         if "residual" in inputs:  # The op normalises the sum as it returns it: rounded.
-            total = (exact["x"] + exact["residual"]).astype(np.float64 if results[1].itemsize == 8 else np.float32)
-            exact["residual"] = _float64(total.astype(results[1].dtype)) - exact["x"]
+            gated = exact["x"] * exact.get("gate", 1)
+            total = (gated + exact["residual"]).astype(np.float64 if results[1].itemsize == 8 else np.float32)
+            exact["residual"] = _float64(total.astype(results[1].dtype)) - gated
         others = jax.device_get({key: value for key, value in arguments.items() if key not in ("backend", "dtype")})
         expected, pullback = jax.vjp(lambda exact: getattr(reference, name)(**others | exact), exact)
         (expected_gradients,) = pullback(jax.tree.map(_float64, cotangents))

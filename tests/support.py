@@ -124,11 +124,21 @@ def table_oracle(x, cos, sin, interleaved=False):
     return jnp.asarray(x).at[..., first].set(z.real).at[..., second].set(z.imag)
 
 
-def rope_oracle(x, positions=None, theta=10000.0, rotary_dim=None, interleaved=False):
+def rope_oracle(x, positions=None, theta=10000.0, rotary_dim=None, interleaved=False, **mrope):
     rotary_dim = rotary_dim or x.shape[-1]
     positions = np.arange(x.shape[-3]) if positions is None else positions
-    angles = positions[..., None] / theta ** (np.arange(0, rotary_dim, 2) / rotary_dim)
+    of_pairs = positions[..., section_of_each_pair(**mrope)] if mrope else positions[..., None]
+    angles = of_pairs / theta ** (np.arange(0, rotary_dim, 2) / rotary_dim)
     return table_oracle(x, jnp.cos(angles), jnp.sin(angles), interleaved)
+
+
+def section_of_each_pair(sections, interleaved_sections=False):
+    if not interleaved_sections:
+        return np.repeat(np.arange(len(sections)), sections)
+    found = np.zeros(sum(sections), int)
+    for i, size in enumerate(sections):
+        found[i :: len(sections)][:size] = i
+    return found
 
 
 def adam_oracle(param, g, mu, nu, step, rate=1e-3, decay=0.0, b1=0.9, b2=0.999, eps=1e-8):

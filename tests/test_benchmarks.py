@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxkern as jk
-from benchmarks import by_hand, case, harness, ordinary, products, steps, sweep, train_step
+from benchmarks import by_hand, case, harness, modulated, ordinary, products, rope, steps, sweep, train_step
 from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, normal
 
@@ -125,6 +125,25 @@ def test_the_contenders_of_a_product_agree(op, monkeypatch):
     monkeypatch.setattr(products, "SECONDS", 1e-3)
     results = products.judged(products.prepare(products.Job(op, 64, 32, 80, chunk_size=16), "JAX")())
     assert {case.OURS, "stock JAX"} <= results.keys() and all(each["ms"] > 0 for each in results.values())
+
+
+@pytest.mark.parametrize(
+    "job",
+    [
+        modulated.Gated("gated_norm", (2, 8, 64)),
+        modulated.Shard("norm_shard", 8, 64),
+        *(rope.VisionRope(op, (2, 8, 2, 64)) for op in ("mrope", "token_tables")),
+    ],
+    ids=lambda job: job.op,
+)
+def test_the_contenders_of_a_row_op_agree(job, monkeypatch):
+    monkeypatch.setattr(modulated, "installed", lambda _: False)
+    monkeypatch.setattr(
+        modulated.Shard, "in_steps", staticmethod(functools.partial(modulated.Shard.in_steps, interpret=True))
+    )
+    inputs = job.inputs()
+    for name, contender in job.contenders().items():
+        assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else 2e-2)
 
 
 def test_a_contender_with_a_wrong_result_gets_no_time():

@@ -91,7 +91,46 @@ def test_masks_and_axis_names_use_flax_with_the_stable_variance():
         linen.init(KEY, x, mask=mask)
 
 
+@NORMS
+@pytest.mark.parametrize("masked", [False, True], ids=["kernel", "flax's code"])
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_scale_offset(name, masked, dtype):
+    x, mask, options = X.astype(dtype), np.ones(X.shape, bool) if masked else None, {"param_dtype": dtype}
+    linen = getattr(jaxkern.linen, name)(scale_offset=1.0, **options)
+    layer = getattr(jaxkern.nnx, name)(16, scale_offset=1.0, **options, rngs=nnx.Rngs(0))
+    params = linen.init(KEY, x, mask=mask)["params"]
+    assert not params["scale"].any() and not layer.scale[...].any()
+
+    def in_linen(x, scale):
+        return linen.apply({"params": params | {"scale": scale}}, x, mask=mask)
+
+    def in_nnx(x, scale):
+        changed = nnx.clone(layer)
+        changed.scale = nnx.Param(scale)
+        return changed(x, mask=mask)
+
+    scale = normal(1, 16, dtype)
+    for call in (in_linen, in_nnx):
+        y = call(x, scale)
+        assert y.dtype == dtype
+        assert_close(y, support.norm_oracle(name == "LayerNorm", support.f64(x), 1 + support.f64(scale)))
+        assert jax.grad(lambda scale, call=call: jnp.sin(call(x, scale)).sum())(scale).all()
+        assert len(support.cuda_kernels(call, x, scale)) == (not masked)
+
+
+def test_scale_offset_keeps_a_given_initializer():
+    assert (
+        jaxkern.nnx.RMSNorm(4, scale_offset=1, scale_init=nn.initializers.constant(3), rngs=nnx.Rngs(0)).scale == 3
+    ).all()
+    variables = jaxkern.linen.RMSNorm(scale_offset=1, scale_init=nn.initializers.constant(3)).init(KEY, X)
+    assert (variables["params"]["scale"] == 3).all()
+
+
 def test_bad_inputs_name_the_cause():
+    with pytest.raises(ValueError, match=r"scale_offset is added to the scale.*use_scale=False"):
+        jaxkern.nnx.LayerNorm(8, scale_offset=1.0, use_scale=False, rngs=nnx.Rngs(0))
+    with pytest.raises(TypeError, match="scale_offset must be a real number"):
+        jaxkern.linen.RMSNorm(scale_offset="1").init(KEY, X)
     with pytest.raises(ValueError, match=r"scale has 8 features, but x of shape \(2, 3, 4, 16\) has \(16,\)"):
         jaxkern.nnx.RMSNorm(8, rngs=nnx.Rngs(0))(X)
     with pytest.raises(ValueError, match="epsilon must be at least 0"):

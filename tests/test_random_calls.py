@@ -13,6 +13,7 @@ import pytest
 
 import jaxkern as jk
 from jaxkern import optim
+from jaxkern.testing import assert_matches_reference
 from tests import support
 from tests.support import BF16, F16, F32, TOLERANCES, f64
 
@@ -73,6 +74,13 @@ def add_norm(draw, centre):
     return jk.add_layer_norm if centre else jk.add_rms_norm, oracle, shape, rest
 
 
+def modulated(draw, centre):
+    (rows, width), examples = draw.shape(2**16), draw.choice([1, 2, 5])
+    shape = (examples, rows // examples + 1, width)
+    params = [draw.array((examples, 1, width)) for _ in range(1 + centre)]
+    return jk.layer_norm if centre else jk.rms_norm, functools.partial(support.norm_oracle, centre), shape, params
+
+
 def rope(draw, norm):
     rows, width = draw.shape(256)
     heads, pairs = draw.choice([1, 3, 8]), draw.choice([width, draw.randint(1, width)])
@@ -127,6 +135,7 @@ CALLS = {
     **{name: functools.partial(rope, norm=i) for i, name in enumerate(["rope", "rms_norm_rope"])},
     **{name: functools.partial(softmax, log=i) for i, name in enumerate(["softmax", "log_softmax"])},
     **{name: functools.partial(total, axis=i) for i, name in enumerate(["col_sum", "row_sum"])},
+    "modulated norm": functools.partial(modulated, centre=True),
     "apply_rope": apply_rope,
     "cross_entropy": cross_entropy,
     "softcap": functools.partial(cross_entropy, caps=(0.5, 30.0, 50.0, 200.0)),
@@ -173,6 +182,22 @@ def test_values_and_gradients(name, seed, op):
         for got, expected in zip(gradients, want_gradients, strict=True):
             like_x = got.shape == shape
             assert_rows_close(got, expected, op in SUMMED or not like_x, terms if like_x and op != "col_sum" else 0)
+
+
+@seeds
+@pytest.mark.parametrize("op", [jk.gated_mlp, jk.mlp, jk.linear_cross_entropy], ids=lambda op: op.__name__)
+def test_products(name, seed, op):
+    draw = Draw(f"{op.__name__} {seed}", name == "mosaic")
+    rows, width, columns = (draw.size(8, most if draw.on_gpu else 150) for most in (5000, 2200, 5000))
+    x, matrix = draw.array((rows, width), BF16), draw.array((width, columns), F32) / np.float32(width**0.5)
+    if op is jk.linear_cross_entropy:
+        options = draw.choice([{}, {"softcap": 30.0}, {"label_smoothing": 0.1, "z_loss": 1e-4}])
+        options |= {"reduction": draw.choice(["none", "mean"]), "chunk_size": draw.choice([None, rows // 2])}
+        rest = [draw.numpy.choice(np.int32([0, columns // 3, columns - 1, -100]), rows)]
+    else:
+        options = {"activation": draw.choice(["silu", "gelu", "gelu_exact", "relu2"])}
+        rest = [matrix[::-1], matrix.T] if op is jk.gated_mlp else [matrix.T, draw.array((columns,), F32)]
+    assert_matches_reference(op, x, matrix, *rest, backend=name, **options)
 
 
 @seeds

@@ -28,6 +28,8 @@ class Kernel(abc.ABC):
     signature: ClassVar[Signature]
     in_place = False  # Whether it writes to its operands through refs, which vmap cannot batch.
     listed = True  # Whether `explain` counts it as a call of its op. Of an op's forward kernels, one is.
+    # An axis that it sums along and whose sums it then uses. Where devices split that axis, `steps` run in its place.
+    exchanged_axis: ClassVar[str | None] = None
 
     def signature_for(self, operands: Any, /) -> Signature:
         """For kernels whose signature depends on their operands."""
@@ -44,6 +46,10 @@ class Kernel(abc.ABC):
     def without_unused(self, used: Any, /) -> "Kernel | None":
         """A kernel that has None for some results that nothing uses, if there is one. `used` has a flag for each."""
         return None
+
+    def steps(self) -> tuple["Kernel", "Kernel"]:
+        """The first takes its operands. The second takes them and the first's merged results, and gives its results."""
+        raise TypeError(f"{type(self).__name__} has no exchanged_axis")
 
     def merge(self, results: Any, over: Any) -> Any:
         """Joins the devices' results. `over` has, in the place of each result, the mesh axes to join it across."""
@@ -128,7 +134,7 @@ class Composite(OpWithBackward):
         raise TypeError(f"{type(self).__name__} is no single launch")
 
     def __call__(self, backend: Backend, operands: Any) -> Any:
-        return self.reference(operands) if backend == "xla" else self.forward(backend, operands, None)[0]
+        return self.forward(backend, operands, None)[0]
 
 
 def dtype_obstacle(*dtypes: Any) -> str | None:

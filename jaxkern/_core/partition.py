@@ -142,6 +142,25 @@ def _reshard(arrays: Sequence[Any], names: Sequence[Names], placement: Placement
     return [jax.reshard(x, NamedSharding(mesh, spec(placement, n))) for x, n in zip(arrays, names, strict=True)]
 
 
+def _launcher(call: Any, replicas: tuple[int, ...], *_: jax.ShapeDtypeStruct) -> Callable[..., Any]:
+    return functools.partial(call.launch_on_one_device, replicas)
+
+
+def _for_shards(
+    call: Any, axes: Axes, placement: Placement, mesh_shape: Any, shards: Sequence[Any], launcher: Callable[..., Any]
+) -> Callable[..., list[jax.Array]]:
+    """What each device runs on arrays of the types `shards`: its launches, and the collectives after them."""
+    summed = axes.summed_over(placement)
+    exchanged = tuple(axis for axis in placement.get(call.kernel.exchanged_axis, ()) if mesh_shape[axis] > 1)
+    if not exchanged:
+        launch = launcher(call, axes.replicas(placement, mesh_shape), *shards)
+        return lambda *arrays: call.merge(launch(*arrays), summed)
+    first, second, between = call.steps(shards)
+    before = launcher(first, (1,) * len(shards), *shards)
+    after = launcher(second, (1,) * (len(shards) + len(between)), *shards, *between)
+    return lambda *arrays: call.merge(after(*arrays, *first.merge(before(*arrays), [exchanged] * len(between))), summed)
+
+
 def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     """For Explicit axes, whose shardings are known while tracing. Any Auto axes are gathered."""
     mesh, axes = _mesh(arrays), call.axes(arrays)
@@ -151,8 +170,8 @@ def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
     @jax.shard_map(mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
     def on_shards(*shards: jax.Array) -> list[jax.Array]:
-        results = call.launch_on_one_device(axes.replicas(placement, mesh.shape), *shards)
-        return call.merge(results, axes.summed_over(placement))
+        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shards]
+        return _for_shards(call, axes, placement, mesh.shape, types, _launcher)(*shards)
 
     return _reshard(on_shards(*_reshard(arrays, axes.operands, placement, mesh)), axes.results, given, mesh)
 
@@ -168,10 +187,10 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: 
     # Equal layers share this function, but XLA partitions each of them anew. Lowering once saves
     # that time, and keeps their kernels the same to the byte, so that they are compiled once too.
     @functools.cache
-    def lowered(replicas: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
+    def lowered(call: Any, replicas: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
         allowed = [export.DisabledSafetyCheck.custom_call(name) for name in ("mosaic_gpu_v2", "AllocateBuffer")]
         with jax.set_mesh(None):
-            launch = jax.jit(functools.partial(call.launch_on_one_device, replicas))
+            launch = jax.jit(_launcher(call, replicas))
             return export.export(launch, platforms=[platform], disabled_checks=allowed)(*shards).call
 
     def partition(mesh: Mesh, operands: Any, _: Any) -> Any:
@@ -184,13 +203,13 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: 
         results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
         inputs = tuple(NamedSharding(mesh, spec(placement, names)) for names in axes.operands)
 
-        shards = (jax.ShapeDtypeStruct(s.shard_shape(x.shape), x.dtype) for s, x in zip(inputs, operands, strict=True))
-        one_device = lowered(axes.replicas(placement, mesh.shape), *shards)
+        shards = [jax.ShapeDtypeStruct(s.shard_shape(x.shape), x.dtype) for s, x in zip(inputs, operands, strict=True)]
+        one_device = _for_shards(call, axes, placement, mesh.shape, shards, lowered)
 
         def on_shards(*arrays: jax.Array) -> list[jax.Array]:
             # This is traced while compiling, maybe under the caller's Explicit mesh. `mesh` is all Auto.
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return call.merge(one_device(*arrays), axes.summed_over(placement))
+                return one_device(*arrays)
 
         return mesh, on_shards, results, inputs
 

@@ -7,12 +7,11 @@ A `custom_jvp` could not do this job: `scan` drops that rule when it linearises 
 
 import dataclasses
 import functools
-import math
 from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import export, lax
+from jax import export
 from jax.experimental import io_callback
 from jax.extend.core import JaxprEqn, Primitive, no_effects
 from jax.interpreters import ad, batching, mlir, partial_eval
@@ -21,8 +20,7 @@ from jaxkern._core import partition
 from jaxkern._core.backend import Backend
 from jaxkern._core.signature import Axes
 from jaxkern._gpu.card import Target
-
-_MAX_GRID = 65535  # CUDA's limit on the grid axis that vmap adds.
+from jaxkern._gpu.launch import side_by_side
 
 kernel_p = Primitive("jaxkern")
 kernel_p.multiple_results = True
@@ -49,8 +47,17 @@ class Call:
         return self.kernel.signature_for(unbatched).axes(operands, results, self.vmap_axes)
 
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
-        reference = functools.reduce(lambda f, _: jax.vmap(f), range(self.vmap_axes), self.kernel.reference)
-        return jax.tree.leaves(reference(self.operand_tree.unflatten(arrays)))
+        return jax.tree.leaves(self._vmapped(self.kernel.reference)(self.operand_tree.unflatten(arrays)))
+
+    def steps(self, shards: Sequence[jax.ShapeDtypeStruct]) -> tuple["Call", "Call", list[jax.ShapeDtypeStruct]]:
+        """The calls of `Kernel.steps` on one device's arrays, and the first one's results."""
+        (first, second), operands = self.kernel.steps(), self.operand_tree.unflatten(shards)
+        between = jax.eval_shape(self._vmapped(first.reference), operands)
+        return (
+            dataclasses.replace(self, kernel=first, result_tree=jax.tree.structure(between)),
+            dataclasses.replace(self, kernel=second, operand_tree=jax.tree.structure((operands, between))),
+            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(between)],
+        )
 
     def launch_on_one_device(self, replicas: Sequence[int], *shards: jax.Array) -> list[jax.Array]:
         target = Target.of(interpret=self.backend == "interpret", replicas=self.operand_tree.unflatten(replicas))
@@ -59,6 +66,9 @@ class Call:
 
     def merge(self, results: Sequence[jax.Array], over: Sequence[tuple[str, ...]]) -> list[jax.Array]:
         return jax.tree.leaves(self.kernel.merge(*map(self.result_tree.unflatten, (results, over))))
+
+    def _vmapped(self, function: Any) -> Any:
+        return functools.reduce(lambda f, _: jax.vmap(f), range(self.vmap_axes), function)
 
 
 # jit makes equal calls share one trace and one lowered function, so equal layers compile one kernel.
@@ -162,13 +172,4 @@ def _launch_vmapped(kernel: Any, target: Target, vmap_axes: int, operands: Any) 
     """Launches `kernel` for each index of the leading `vmap_axes` axes."""
     if not vmap_axes:
         return kernel.launch(target, operands)
-    batch = jax.tree.leaves(operands)[0].shape[:vmap_axes]
-    count = math.prod(batch)
-    operands = jax.tree.map(lambda x: x.reshape(count, *x.shape[vmap_axes:]), operands)
-    if kernel.in_place:
-        results = lax.map(functools.partial(kernel.launch, target), operands)
-    else:  # The examples run side by side, so each gets a part of the GPU.
-        card = dataclasses.replace(target.card, multiprocessors=max(target.card.multiprocessors // count, 1))
-        launch = functools.partial(kernel.launch, dataclasses.replace(target, card=card))
-        results = lax.map(launch, operands, batch_size=_MAX_GRID) if count > _MAX_GRID else jax.vmap(launch)(operands)
-    return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)
+    return side_by_side(kernel.launch, target, vmap_axes, operands, in_place=kernel.in_place)

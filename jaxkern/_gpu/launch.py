@@ -1,6 +1,8 @@
 """Launching a Mosaic GPU kernel."""
 
+import dataclasses
 import functools
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -14,6 +16,7 @@ from jaxkern._gpu.card import WARPGROUP, Target
 
 type Ref = Any  # Pallas has no public type for it.
 
+_MAX_GRID = 65535  # CUDA's limit on the grid axis that vmap adds.
 REDUCTION_BYTES = WARPGROUP * 16 * 4  # Scratch for `jnp.sum`: sixteen floats a thread between barriers.
 
 _unchecked_store = getattr(plgpu, "store", None)  # Since JAX 0.12, a plain store refuses uncoalesced layouts.
@@ -71,6 +74,22 @@ def launch(
         **mesh,
     )
     return lambda *operands: _in_own_buffers(kernel, *operands)
+
+
+def side_by_side(
+    launch: Callable[[Target, Any], Any], target: Target, axes: int, operands: Any, *, in_place: bool = False
+) -> Any:
+    """Launches for each index of the operands' leading `axes` axes. That takes one grid, or a loop if `in_place`."""
+    batch = jax.tree.leaves(operands)[0].shape[:axes]
+    count = math.prod(batch)
+    operands = jax.tree.map(lambda x: x.reshape(count, *x.shape[axes:]), operands)
+    if in_place:
+        results = lax.map(functools.partial(launch, target), operands)
+    else:  # Each gets a part of the GPU.
+        card = dataclasses.replace(target.card, multiprocessors=max(target.card.multiprocessors // count, 1))
+        one = functools.partial(launch, dataclasses.replace(target, card=card))
+        results = lax.map(one, operands, batch_size=_MAX_GRID) if count > _MAX_GRID else jax.vmap(one)(operands)
+    return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)
 
 
 def overwrite[T](arrays: T, write: Callable[[T], None]) -> T:

@@ -25,7 +25,8 @@ class Op:
     """`arguments` has a letter for each argument.
 
     x: rows. v: a vector of columns. p: positions. l: labels. q: eight columns packed in a word. t: a table.
-    m: a square matrix, which makes the op one with a product.
+    m: a square matrix, which makes the op one with a product. e: a vector for each example. s: three positions a token.
+    k: a table with a row for each token.
     """
 
     name: str
@@ -38,7 +39,7 @@ class Op:
 
     def inputs(self, dtype=F32, shape=SHAPE, seed=0):
         def make(i, kind):
-            if limit := {"p": TABLE_LEN, "l": shape[-1], "q": 2**31}.get(kind):
+            if limit := {"p": TABLE_LEN, "s": TABLE_LEN, "l": shape[-1], "q": 2**31}.get(kind):
                 return np.random.default_rng(seed + i).integers(0, limit, self.shape_of(kind, shape), np.int32)
             if kind == "m":
                 return normal(seed + i, self.shape_of(kind, shape)) / shape[-1] ** 0.5
@@ -47,7 +48,7 @@ class Op:
         return tuple(make(i, kind) for i, kind in enumerate(self.arguments))
 
     def abstract_inputs(self, dtype, shape):
-        dtypes = {"x": dtype, "v": F32, "t": F32, "m": F32}
+        dtypes = {"x": dtype, "v": F32, "t": F32, "m": F32, "e": F32, "k": F32}
         return tuple(jax.ShapeDtypeStruct(self.shape_of(k, shape), dtypes.get(k, jnp.int32)) for k in self.arguments)
 
     @staticmethod
@@ -58,7 +59,10 @@ class Op:
                 "x": shape,
                 "v": [width],
                 "m": [width, width],
+                "e": [rows[0], *[1] * (len(rows) - 1), width],
                 "p": rows[:-1],
+                "s": [*rows[:-1], 3],
+                "k": [*rows[:-1], width // 2],
                 "l": rows,
                 "q": [*rows, width // 8],
                 "t": [TABLE_LEN, width // 2],
@@ -67,9 +71,8 @@ class Op:
 
     def specs(self, *axes):
         """Partition specs that split the leading axes of x over `axes`."""
-        return tuple(
-            jax.P(*{"x": axes, "q": axes, "l": axes[:3], "p": axes[:2]}.get(kind, ())) for kind in self.arguments
-        )
+        split = {"x": axes, "q": axes, "l": axes[:3], "e": axes[:1]} | dict.fromkeys("psk", axes[:2])
+        return tuple(jax.P(*split.get(kind, ())) for kind in self.arguments)
 
     @property
     def default_kernels(self):
@@ -141,6 +144,23 @@ def linear_loss(x, kernel, labels, bias):
     return jk.linear_cross_entropy(x, kernel, labels, bias=bias, **LOSS)
 
 
+def gated(x, residual, scale, bias, gate):
+    return jk.add_layer_norm(x, residual, scale, bias, gate=gate, scale_offset=1.0)
+
+
+def gated_oracle(dtype, x, residual, scale, bias, gate):
+    return support.add_norm_oracle(True, dtype, gate * x, residual, 1 + scale, bias)
+
+
+def mrope(x, positions):
+    return jk.rope(x, positions, jk.RopeConfig(**SECTIONS))
+
+
+def token_tables(x, cos, sin):
+    """Tables of rank 2 would be indexed by position."""
+    return jk.apply_rope(x, *(table if table.ndim > 2 else table[None] for table in (cos, sin)))
+
+
 def untyped(oracle, *first, **options):
     return lambda dtype, *args: oracle(*first, *args, **options)
 
@@ -151,14 +171,19 @@ def passes(name):
 
 LOSS = {"label_smoothing": 0.1, "z_loss": 0.01}
 PARTIAL = {"rotary_dim": 32, "interleaved": True}
+SECTIONS = {"rotary_dim": 32, "sections": (6, 5, 5), "interleaved_sections": True}
 OPS = [
     Op("layer_norm", jk.layer_norm, "xvv", untyped(support.norm_oracle, True), passes("layer_norm")),
     Op("rms_norm", jk.rms_norm, "xv", untyped(support.norm_oracle, False), passes("rms_norm")),
     Op("add_layer_norm", jk.add_layer_norm, "xxvv", functools.partial(support.add_norm_oracle, True), passes("layer_norm")),
     Op("add_rms_norm", jk.add_rms_norm, "xxv", functools.partial(support.add_norm_oracle, False), passes("rms_norm")),
+    Op("modulated", jk.rms_norm, "xe", untyped(support.norm_oracle, False), passes("rms_norm")),
+    Op("gated", gated, "xxeee", gated_oracle, passes("layer_norm")),
     Op("projected", functools.partial(projected, jk.rms_norm), "xvm", untyped(projected, functools.partial(support.norm_oracle, False)), passes("rms_norm")),
     Op("rope", jk.rope, "xp", untyped(support.rope_oracle), ("rope", "rope")),
     Op("rope_partial", lambda x: jk.rope(x, config=jk.RopeConfig(**PARTIAL)), "x", untyped(support.rope_oracle, **PARTIAL), ("rope", "rope")),
+    Op("mrope", mrope, "xs", untyped(support.rope_oracle, **SECTIONS), ("rope", "rope")),
+    Op("token_tables", token_tables, "xkk", untyped(support.table_oracle), ("rope", "rope")),
     Op("apply_rope", jk.apply_rope, "xttp", lambda _, x, c, s, p: support.table_oracle(x, c[p], s[p]), ("rope", "rope")),
     Op("reuse_input", lambda x, c, s, p: jk.apply_rope(x, c[:, :16], s[:, :16], p, reuse_input=True), "xttp", lambda _, x, c, s, p: support.table_oracle(x, c[p, :16], s[p, :16]), ("rope", "rope")),
     Op("rms_norm_rope", jk.rms_norm_rope, "xvp", lambda _, x, s, p: support.rope_oracle(support.norm_oracle(False, x, s), p), passes("rms_norm_rope")),

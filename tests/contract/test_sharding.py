@@ -25,7 +25,10 @@ from tests.contract.ops import OPS, SHAPE, every_op, every_rowwise_op
 from tests.support import assert_close, make_mesh
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
-SPLIT_ANYWHERE = ("adamw", "cross_entropy", "reuse_logits", "linear_cross_entropy", "row_sum", "dequantize_awq")
+NORMS = [op for op in OPS if op.kernels[0] in ("rms_norm_forward", "layer_norm_forward") and op.name != "projected"]
+SPLIT_ANYWHERE = {"adamw", "cross_entropy", "reuse_logits", "linear_cross_entropy", "row_sum", "dequantize_awq"}
+SPLIT_ANYWHERE |= {"projected", *(op.name for op in NORMS)}
+FEATURES = ("a", None, None, "b")
 GATHERS = r" (all-gather|all-to-all|collective-permute)(-start)?\("
 
 _cache_key, _keys = jax.make_user_context(None), itertools.count()
@@ -82,7 +85,7 @@ def assert_gathers_no_rows(op, text):
         assert max(sizes) <= allowed, result
 
 
-def assert_local(op, text):
+def assert_local(op, text, tokens_split):
     """No row is gathered, and each parameter's gradient is summed once."""
     assert_gathers_no_rows(op, text)
     if op.narrow:  # test_products.py compares their collectives with stock's.
@@ -90,7 +93,9 @@ def assert_local(op, text):
     summed = re.findall(r"f32\[[\d,]*\]", " ".join(re.findall(r"= (.*) all-reduce(?:-start)?\(", text)))
     vectors = op.arguments.count("v") + (op.name == "col_sum")
     assert summed.count(f"f32[{SHAPE[-1]}]") == vectors
-    assert len(summed) == vectors or set(op.arguments) & set("tm")  # XLA sums those gradients as it likes.
+    assert len(summed) == vectors + op.arguments.count("e") * tokens_split or set(op.arguments) & set(
+        "tmk"
+    )  # XLA sums those gradients as it likes.
 
 
 @every_op
@@ -105,7 +110,7 @@ def assert_local(op, text):
     ids=["auto-batch-seq", "auto-batch-heads", "explicit-seq-heads", "explicit-batch"],
 )
 def test_rows_stay_sharded(op, launches, kind, axes, local):
-    assert_local(op, run_sharded(op, make_mesh(kind, kind), axes))
+    assert_local(op, run_sharded(op, make_mesh(kind, kind), axes), tokens_split=any(axes[1:]))
     assert launches[-len(op.kernels) :] == [local] * len(op.kernels)
 
 
@@ -176,6 +181,28 @@ def test_awkward_shardings_are_still_right(op, launches, types, axes):
     assert launches
 
 
+@pytest.mark.parametrize("op", NORMS, ids=lambda op: op.name)
+@pytest.mark.parametrize("kind", [AUTO, EXPLICIT], ids=["auto", "explicit"])
+@pytest.mark.parametrize("batched", [False, True], ids=["plain", "vmap"])
+def test_a_norm_on_split_features_exchanges_a_few_numbers_a_row(op, launches, kind, batched):
+    f = jax.vmap(op.call, op.batch_axes) if batched else None
+    with jk.use_backend("auto" if kind == EXPLICIT else "mosaic"):
+        args = jax.device_put(op.inputs(), tuple(NamedSharding(make_mesh(kind, kind), s) for s in op.specs(*FEATURES)))
+        assert [entry.kernel and "gathered" not in entry.reason for entry in jk.explain(op.call, *args).entries] == [1]
+    text = run_sharded(op, make_mesh(kind, kind), FEATURES, f)
+    assert launches[-4:] == [(2, 6, 2, 32)] * 4
+    for result, name in re.findall(r"= (.*) (all-\w+|collective-permute)(?:-start)?\(", text):
+        sizes = [math.prod(map(int, dims.split(","))) for dims in re.findall(r"\[([\d,]+)\]", result)]
+        # Four numbers for each of 24 rows. The test's parameters are whole on every device, so their gradients are too.
+        assert max(sizes) <= 4 * 24 or (max(sizes) == 2 * 64 and "e" in op.arguments), (name, result)
+
+
+@pytest.mark.parametrize("op", NORMS, ids=lambda op: op.name)
+def test_kernel_bodies_on_split_features(op):
+    with jk.use_backend("interpret"):
+        run_sharded(op, make_mesh(EXPLICIT, EXPLICIT), FEATURES, shape=(4, 3, 1, 64))
+
+
 @every_op
 def test_kernel_bodies_on_an_explicit_mesh(op):
     mesh = make_mesh(EXPLICIT, EXPLICIT)
@@ -188,7 +215,7 @@ def test_kernel_bodies_on_an_explicit_mesh(op):
         launch, *others = [line for line in support.cuda_text(op.call, *args).splitlines() if "@mosaic_gpu_v2" in line]
     assert len(others) == (op.name == "linear_cross_entropy")
     dtype = "bf16" if op.narrow else "f32"
-    assert re.search(rf"tensor<(12x64|768|2x64|6x2x64)x{dtype}>", launch.rsplit(" : ", 1)[1])
+    assert re.search(rf"tensor<(12x64|768|2x64|6x2x64|2x6x64)x{dtype}>", launch.rsplit(" : ", 1)[1])
 
 
 @every_rowwise_op

@@ -56,10 +56,10 @@ def test_a_row_has_the_same_bits_in_any_batch(op, kernel):
     run = jax.jit(support.with_gradients(op.call))
 
     def rows(tree, which):
-        return jax.tree.map(lambda x: x[which] if x.shape[:2] == args[0].shape[:2] else x, tree)
+        return jax.tree.map(lambda x: x[which] if x.ndim > 1 and len(x) == len(args[0]) else x, tree)
 
     def row_results(*inputs):
-        return [np.asarray(y) for y in jax.tree.leaves(run(*inputs)) if y.ndim >= 3]
+        return [np.asarray(y) for y in jax.tree.leaves(run(*inputs)) if y.ndim >= 3 and y.shape[1] == 3]
 
     whole = row_results(args, cotangents)
     for which in [slice(-1, None)] + [slice(5, 30)] * (kernel == "mosaic"):

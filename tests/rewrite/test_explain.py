@@ -135,8 +135,8 @@ def test_an_nnx_step(donate):
 def test_rows_that_will_be_gathered(spec, gathered):
     sharding = jax.NamedSharding(make_mesh(AxisType.Auto, AxisType.Auto), spec)
     for f, x in [
-        (jk.rms_norm, jax.ShapeDtypeStruct(X.shape, BF16, sharding=sharding)),
-        (jax.jit(lambda x: jk.rms_norm(2 * x), in_shardings=sharding), X),
-        (lambda x: jk.rms_norm(jax.lax.with_sharding_constraint(x, sharding)), X),
+        (jk.softmax, jax.ShapeDtypeStruct(X.shape, BF16, sharding=sharding)),
+        (jax.jit(lambda x: jk.softmax(2 * x), in_shardings=sharding), X),
+        (lambda x: jk.softmax(jax.lax.with_sharding_constraint(x, sharding)), X),
     ]:
         assert ("gathered" in jk.explain(f, x).entries[0].reason) == gathered

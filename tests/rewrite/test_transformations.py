@@ -119,13 +119,16 @@ def test_rows_split_over_a_mesh(kind, spec):
         assert gathers[0] <= gathers[1]
 
 
-def test_a_split_feature_axis_is_left_to_xla():
-    with jax.set_mesh(make_mesh(AxisType.Auto, AxisType.Auto)):
-        fast = jk.accelerate(lambda x: norm(lax.with_sharding_constraint(x, P("a", None, "b")), SCALE))
-        assert not kernels(fast, X) and "split over devices" in reasons(fast, X)
-    with jax.set_mesh(make_mesh(AxisType.Explicit, AxisType.Explicit)):
-        x = jax.device_put(X, P("a", None, "b"))
-        assert not kernels(jk.accelerate(norm), x, SCALE) and "sharded" in reasons(jk.accelerate(norm), x, SCALE)
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+def test_a_norm_on_a_split_feature_axis(kind):
+    def loss(x, scale):
+        x = lax.with_sharding_constraint(x, P("a", None, "b")) if kind == AxisType.Auto else x
+        return jnp.sin(norm(norm(x, scale) + x, scale)).sum()
+
+    with jax.set_mesh(make_mesh(kind, kind)):
+        args = jax.device_put((X, SCALE), (P("a", None, "b"), P("b")))
+        assert kernels(jk.accelerate(loss), *args) == {"rms_norm": 1, "add_rms_norm": 1}
+        assert_agree(*(jax.jit(jax.value_and_grad(f, (0, 1)))(*args) for f in (jk.accelerate(loss), loss)), 1e-5)
 
 
 @pytest.mark.parametrize("kind", [jax.custom_vjp, jax.custom_jvp])

@@ -26,8 +26,18 @@ class Moments(NamedTuple):
     g: Any = None
 
 
-def forward(options: Options, rows: Rows, x: jax.Array, scale: Any, bias: Any) -> jax.Array:
-    y, _ = _normalise(options, rows, *_moments(options, rows, x, g=None))
+def total(x: jax.Array, residual: Any, gate: Any, dtype: Any) -> jax.Array:
+    """`gate * x + residual`, rounded as it is stored. Without a residual, x."""
+    if residual is None:
+        return x
+    return ((x if gate is None else gate * x) + residual).astype(dtype).astype(jnp.float32)
+
+
+def forward(
+    options: Options, rows: Rows, x: jax.Array, scale: Any, bias: Any, merged: Moments | None = None
+) -> jax.Array:
+    """A block that has only a part of each row needs `merged`, the whole rows' moments from `merge`."""
+    y, _ = _normalise(options, rows, *_moments(options, rows, x, g=None, merged=merged))
     y = _scaled(options, y, scale)
     return y if bias is None else y + bias
 
@@ -35,28 +45,34 @@ def forward(options: Options, rows: Rows, x: jax.Array, scale: Any, bias: Any) -
 def backward(
     options: Options, rows: Rows, x: jax.Array, dy: jax.Array, scale: Any, merged: Moments | None = None
 ) -> tuple[jax.Array, Any]:
-    """Returns x's cotangent and, if there is a scale, the tile whose column sums are the scale's.
-
-    A block that has only a part of each row needs `merged`, the whole rows' moments from `merge`.
-    """
+    """Returns x's cotangent and, if there is a scale, the tile whose column sums are the scale's."""
     broadcast = rows.tile.broadcast_columns
     g = _scaled(options, dy, scale)
-    x, moments = _moments(options, rows, x, g) if merged is None else (_minus(rows, x, merged.origin), merged)
+    x, moments = _moments(options, rows, x, g, merged)
     normalised, rstd = _normalise(options, rows, x, moments)
-    # The mean of g * normalised.
-    projection = (moments.gx - moments.x * moments.g if options.centre else moments.gx) * rstd
+    along = projection(options, moments, rstd)
     if options.centre:
         g -= broadcast(moments.g)
-    return (g - normalised * broadcast(projection)) * broadcast(rstd), None if scale is None else dy * normalised
+    return (g - normalised * broadcast(along)) * broadcast(rstd), None if scale is None else dy * normalised
 
 
-def part_sums(options: Options, rows: Rows, x: jax.Array, dy: jax.Array, scale: Any) -> dict[str, Any]:
+def reciprocal_deviation(options: Options, moments: Moments) -> jax.Array:
+    variance = jnp.maximum(moments.xx - moments.x * moments.x, 0.0) if options.centre else moments.xx
+    return lax.rsqrt(variance + options.epsilon)
+
+
+def projection(options: Options, moments: Moments, rstd: jax.Array) -> jax.Array:
+    """The mean of g times the normalised row."""
+    return (moments.gx - moments.x * moments.g if options.centre else moments.gx) * rstd
+
+
+def part_sums(options: Options, rows: Rows, x: jax.Array, dy: Any, scale: Any) -> dict[str, Any]:
     """The fields of `Moments` as sums over a part of each row. LayerNorm's origin is the part's mean."""
-    g, length, mean = _scaled(options, dy, scale), None, None
+    g, length, mean = None if dy is None else _scaled(options, dy, scale), None, None
     if options.centre:
-        total, length = rows.sum(x), rows.tile.row_lengths()
-        mean = without_fma(total * (1 / length))
-    return rows.sum(_terms(options, _minus(rows, x, mean), g))._asdict() | {"length": length, "origin": mean}
+        row_sums, length = rows.sum(x), rows.tile.row_lengths()
+        mean = without_fma(row_sums * (1 / length))
+    return rows.sum(terms(options, _minus(rows, x, mean), g))._asdict() | {"length": length, "origin": mean}
 
 
 def merge(options: Options, width: int, length: Any = None, **fields: jax.Array) -> Moments:
@@ -64,12 +80,16 @@ def merge(options: Options, width: int, length: Any = None, **fields: jax.Array)
     sums, origin = Moments(**fields), None
     if options.centre:  # Each part's sums move from its own origin to a common one.
         origin = without_fma(ordered_sum(sums.origin) / len(sums.origin))
-        shift = sums.origin - origin[None]
-        x = sums.x + without_fma(length * shift)
-        xx, gx = sums.xx + without_fma(shift * (sums.x + x)), sums.gx + without_fma(shift * sums.g)
-        sums = Moments(x=x, xx=xx, gx=gx, g=sums.g)
+        sums = moved(sums, sums.origin - origin[None], length)
     leaves, tree = jax.tree.flatten(sums)
     return jax.tree.unflatten(tree, jnp.unstack(ordered_sum(jnp.stack(leaves, axis=1)) / width))._replace(origin=origin)
+
+
+def moved(sums: Moments, shift: jax.Array, length: Any) -> Moments:
+    """LayerNorm's sums over `length` columns, about an origin that is lower by `shift`. Means have a length of 1."""
+    x = sums.x + without_fma(length * shift)
+    xx = sums.xx + without_fma(shift * (sums.x + x))
+    return Moments(x=x, xx=xx, gx=None if sums.g is None else sums.gx + without_fma(shift * sums.g), g=sums.g)
 
 
 def _scaled(options: Options, x: jax.Array, scale: Any) -> jax.Array:
@@ -82,19 +102,21 @@ def _minus(rows: Rows, x: jax.Array, per_row: Any) -> jax.Array:
     return x if per_row is None else x - rows.tile.broadcast_columns(per_row)
 
 
-def _terms(options: Options, x: jax.Array, g: Any) -> Moments:
+def terms(options: Options, x: jax.Array, g: Any) -> Moments:
     """The tiles whose means are the moments."""
-    terms = Moments(xx=x * x, gx=None if g is None else g * x)
-    return terms._replace(x=x, g=g) if options.centre else terms
+    products = Moments(xx=x * x, gx=None if g is None else g * x)
+    return products._replace(x=x, g=g) if options.centre else products
 
 
-def _moments(options: Options, rows: Rows, x: jax.Array, g: Any) -> tuple[jax.Array, Moments]:
+def _moments(options: Options, rows: Rows, x: jax.Array, g: Any, merged: Moments | None) -> tuple[jax.Array, Moments]:
     """Returns x minus the origin of its moments, and the moments."""
 
     def about(origin: Any) -> tuple[jax.Array, Moments]:
         shifted = _minus(rows, x, origin)
-        return shifted, rows.mean(_terms(options, shifted, g))
+        return shifted, rows.mean(terms(options, shifted, g))
 
+    if merged is not None:
+        return _minus(rows, x, merged.origin), merged
     if not options.centre:
         return about(None)
     if rows.in_one_warpgroup:
@@ -108,6 +130,5 @@ def _moments(options: Options, rows: Rows, x: jax.Array, g: Any) -> tuple[jax.Ar
 
 def _normalise(options: Options, rows: Rows, x: jax.Array, moments: Moments) -> tuple[jax.Array, jax.Array]:
     """Returns the normalised tile, and each row's reciprocal standard deviation."""
-    variance = jnp.maximum(moments.xx - moments.x * moments.x, 0.0) if options.centre else moments.xx
-    rstd = lax.rsqrt(variance + options.epsilon)
+    rstd = reciprocal_deviation(options, moments)
     return _minus(rows, x, moments.x) * rows.tile.broadcast_columns(rstd), rstd

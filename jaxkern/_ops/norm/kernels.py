@@ -1,40 +1,36 @@
 """The forward and backward kernels of LayerNorm and RMSNorm, with or without a residual."""
 
 import dataclasses
-import functools
-from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 
-from jaxkern._core import precision
 from jaxkern._core.backend import Backend
 from jaxkern._core.op import Kernel, OpWithBackward, dtype_obstacle
 from jaxkern._core.signature import Signature
-from jaxkern._engines.rows.formula import Rows
-from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
 from jaxkern._engines.rows.plan import MAX_ON_CHIP, shape_obstacle
 from jaxkern._gpu.card import Target
-from jaxkern._ops.norm import formulas, plans, reference
-from jaxkern._ops.norm.reference import Operands, Options, Results
+from jaxkern._ops.norm import launches, reference, split
+from jaxkern._ops.norm.reference import BackwardOperands, Operands, Options, Results
 
-ROWS = "*rows D"
-AXES = Operands(x=ROWS, residual=ROWS, scale="D", bias="D")
+FEATURES = "features"
 
 
-class BackwardOperands(NamedTuple):
-    """With a residual, `x` is the sum that the forward pass returned, and `dtotal` its cotangent."""
-
-    x: Any
-    dy: Any = None
-    dtotal: Any = None
-    scale: Any = None
+def _axes(options: Options) -> Operands:
+    rows, parameters = f"*rows {FEATURES}", FEATURES
+    if options.token_axes is not None:
+        tokens = " ".join(f"token{i}" for i in range(options.token_axes))
+        rows, parameters = f"*examples {tokens} {FEATURES}", f"*examples {FEATURES}"
+    return Operands(x=rows, residual=rows, scale=parameters, bias=parameters, gate=parameters)
 
 
 @dataclasses.dataclass(frozen=True)
 class Norm(OpWithBackward):
     options: Options
-    signature = Signature(AXES, results=ROWS)
+    exchanged_axis = FEATURES
+
+    def signature_for(self, operands: Operands) -> Signature:
+        axes = _axes(self.options)
+        return Signature(axes, results=axes.x)
 
     def obstacle(self, operands: Operands) -> str | None:
         return dtype_obstacle(self.options.dtype) or shape_obstacle(operands.x.shape, MAX_ON_CHIP)
@@ -43,30 +39,25 @@ class Norm(OpWithBackward):
         return reference.norm(self.options, operands)
 
     def launch(self, target: Target, operands: Operands) -> Results:
-        options, matrices = self.options, {"x": operands.x, "residual": operands.residual}
-        read = [a.dtype for a in jax.tree.leaves(matrices)]
-        written = Results(y=options.dtype, total=None if operands.residual is None else precision.promote(*read))
+        return launches.forward(self.options, target, operands, plan=self.plan)
 
-        def formula(rows: Rows, x: jax.Array, residual: Any, scale: Any, bias: Any) -> dict[str, Any]:
-            if residual is not None:
-                x = (x + residual).astype(written.total).astype(jnp.float32)
-            return {"y": formulas.forward(options, rows, x, scale, bias), "total": x}
-
-        plan = self.plan or plans.forward(target.card, operands.x.shape[-1], read, written, centre=options.centre)
-        inputs = Inputs(matrices, vectors={"scale": operands.scale, "bias": operands.bias})
-        outputs = Outputs(matrices=written._asdict())
-        return Results(**map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_forward"))
+    def steps(self) -> tuple[Kernel, Kernel]:
+        return split.Measure(self.options), split.Forward(self.options)
 
     def save(self, operands: Operands, results: Results, differentiated: Operands) -> BackwardOperands:
-        return BackwardOperands(x=operands.x if results.total is None else results.total, scale=operands.scale)
+        x, gated = operands.x if results.total is None else results.total, operands.x if differentiated.gate else None
+        return BackwardOperands(x=x, scale=operands.scale, gate=operands.gate, gated=gated)
 
     def backward(self, backend: Backend, saved: BackwardOperands, cotangents: Results, dtypes: Operands) -> Operands:
         if cotangents.y is None:  # Zeros in its place could meet a NaN in y, and spread it.
-            return Operands(x=cotangents.total, residual=cotangents.total)
-        # x and the residual get the same cotangent. It is written twice only if their dtypes differ.
-        twice = dtypes.residual is not None and dtypes.residual != dtypes.x
-        kernel = NormBackward(self.options, dtypes._replace(residual=dtypes.residual if twice else None))
-        gradients = kernel(backend, saved._replace(dy=cotangents.y, dtotal=cotangents.total))
+            return reference.sum_backward(self.options, saved, cotangents.total)
+        # Without a gate, x and the residual get the same cotangent. It is written twice only if their dtypes differ.
+        twice = saved.gate is not None or (dtypes.residual is not None and dtypes.residual != dtypes.x)
+        written = dtypes._replace(
+            residual=dtypes.residual if twice else None, gate=None if saved.gated is None else dtypes.gate
+        )
+        operands = saved._replace(dy=cotangents.y, dtotal=cotangents.total)
+        gradients = NormBackward(self.options, written)(backend, operands)
         return gradients if twice else gradients._replace(residual=gradients.x)
 
 
@@ -83,45 +74,23 @@ class NormWithSkip(Norm):
 
 @dataclasses.dataclass(frozen=True)
 class NormBackward(Kernel):
-    """Returns the cotangent of each operand that `dtypes` has a dtype for. The scale's and the bias's are float32."""
+    """Returns the cotangent of each operand that `dtypes` has a dtype for. Sums over rows are float32."""
 
     options: Options
     dtypes: Operands
-    signature = Signature(BackwardOperands(x=ROWS, dy=ROWS, dtotal=ROWS, scale="D"), results=AXES)
+    exchanged_axis = FEATURES
+
+    def signature_for(self, operands: BackwardOperands) -> Signature:
+        axes = _axes(self.options)
+        given = BackwardOperands(x=axes.x, dy=axes.x, dtotal=axes.x, scale=axes.scale, gate=axes.gate, gated=axes.x)
+        return Signature(given, results=axes)
 
     def reference(self, operands: BackwardOperands) -> Operands:
-        dy = operands.dy.astype(jnp.float32)
-        gradients = reference.backward(self.options, operands.x, dy, operands.scale)
-        dx = gradients.x if operands.dtotal is None else gradients.x + operands.dtotal.astype(jnp.float32)
-        return gradients._replace(
-            x=dx.astype(self.dtypes.x),
-            residual=jax.tree.map(dx.astype, self.dtypes.residual),
-            bias=None if self.dtypes.bias is None else jnp.sum(dy, axis=tuple(range(dy.ndim - 1))),
-        )
+        gradients = reference.backward(self.options, operands.x, operands.dy.astype(jnp.float32), operands.scale)
+        return reference.all_cotangents(self.options, self.dtypes, operands, gradients)
 
     def launch(self, target: Target, operands: BackwardOperands) -> Operands:
-        options, dtypes = self.options, self.dtypes
+        return launches.backward(self.options, target, operands, dtypes=self.dtypes, plan=self.plan)
 
-        def formula(rows: Rows, x: jax.Array, dy: jax.Array, dtotal: Any, scale: Any, merged: Any) -> dict[str, Any]:
-            dx, dscale = formulas.backward(options, rows, x, dy, scale, jax.tree.map(rows.lookup, merged))
-            dx = dx if dtotal is None else dx + dtotal
-            return {"x": dx, "residual": dx, "scale": dscale, "bias": dy}
-
-        matrices = {"x": operands.x, "dy": operands.dy, "dtotal": operands.dtotal}
-        written = {"x": dtypes.x, "residual": dtypes.residual}
-        moved = [a.dtype for a in jax.tree.leaves(matrices)] + jax.tree.leaves(written)
-        plan = self.plan or plans.backward(target.card, operands.x.shape[-1], moved, centre=options.centre)
-        merged = self._merged_moments(target, operands) if plan.row_splits > 1 else None
-        inputs = Inputs(matrices, vectors={"scale": operands.scale}, tables={"merged": merged})
-        outputs = Outputs(matrices=written, column_sums={"scale": dtypes.scale, "bias": dtypes.bias})
-        return Operands(**map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_backward"))
-
-    def _merged_moments(self, target: Target, operands: BackwardOperands) -> formulas.Moments:
-        """A first pass, for rows that the blocks of the second pass split and so cannot sum."""
-        options, width = self.options, operands.x.shape[-1]
-        wanted = dict.fromkeys(("length", *formulas.Moments._fields) if options.centre else ("xx", "gx"), jnp.float32)
-        inputs = Inputs({"x": operands.x, "dy": operands.dy}, vectors={"scale": operands.scale})
-        formula, outputs = functools.partial(formulas.part_sums, options), Outputs(per_row=wanted)
-        plan = plans.moments(target.card, width, [operands.x.dtype, operands.dy.dtype])
-        parts = map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_moments")
-        return jax.tree.map(jnp.ravel, formulas.merge(options, width, **parts))
+    def steps(self) -> tuple[Kernel, Kernel]:
+        return split.Measure(self.options), split.Backward(self.options, self.dtypes)

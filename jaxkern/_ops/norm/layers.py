@@ -16,6 +16,7 @@ from jaxkern._ops.norm.reference import checked
 def obstacle(layer: Any, x: jax.Array, *, mask: Any, centre: bool) -> str | None:
     """Why the op cannot compute what `layer`, a flax LayerNorm or RMSNorm, would on these inputs, if it cannot."""
     checks.number("epsilon", layer.epsilon, at_least=0)
+    checked_offset(layer.scale_offset, use_scale=layer.use_scale)
     reduced = _axes(layer.reduction_axes, x)
     has_params = layer.use_scale or (centre and layer.use_bias)
     dtypes = [x.dtype, layer.dtype or x.dtype, layer.param_dtype if has_params else x.dtype]
@@ -28,6 +29,23 @@ def obstacle(layer: Any, x: jax.Array, *, mask: Any, centre: bool) -> str | None
         "integer or complex numbers": not all(jnp.issubdtype(dtype, jnp.floating) for dtype in dtypes),
     }
     return next((f"only flax's own code handles {name}" for name, applies in obstacles.items() if applies), None)
+
+
+def checked_offset(scale_offset: Any, *, use_scale: bool) -> float:
+    offset = checks.number("scale_offset", scale_offset)
+    if offset and not use_scale:
+        raise ValueError(f"scale_offset is added to the scale, so it needs one; got {scale_offset} and use_scale=False")
+    return offset
+
+
+def scale_init(init: Any, scale_offset: float) -> Any:
+    """In the place of flax's default, one that makes the scale and its offset add up to 1."""
+    is_default = init is jax.nn.initializers.ones
+    return jax.nn.initializers.constant(1 - scale_offset) if scale_offset and is_default else init
+
+
+def with_offset(layer: Any, scale: jax.Array) -> jax.Array:
+    return scale.astype(precision.working(scale.dtype)) + layer.scale_offset
 
 
 def feature_shape(layer: Any, x: jax.Array) -> tuple[int, ...]:
@@ -53,7 +71,8 @@ def normalise(layer: Any, x: jax.Array, *, residual: Any, scale: Any, bias: Any 
 
     dtype = layer.dtype or precision.promote(*(a.dtype for a in jax.tree.leaves((x, residual, scale, bias))))
     rows, scale, bias = x.reshape(*x.shape[:kept], width), flat("scale", scale), flat("bias", bias)
-    options, operands = checked(rows, scale, bias, centre=centre, epsilon=layer.epsilon, scale_offset=0.0, dtype=dtype)
+    settings = {"epsilon": layer.epsilon, "scale_offset": layer.scale_offset, "dtype": dtype}
+    options, operands = checked(rows, scale, bias, centre=centre, **settings)
     if residual is None:
         return Norm(options).apply(options.name, operands, backend=None).y.reshape(x.shape)
     operands = operands.with_residual(residual.reshape(rows.shape))

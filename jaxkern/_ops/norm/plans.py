@@ -1,4 +1,7 @@
-"""Launch shapes for the norms, fitted on an H100 by `python -m benchmarks.sweep`."""
+"""Launch shapes for the norms, fitted on an H100 by `python -m benchmarks.sweep`.
+
+Those with a gate, and those for a shard of a row, are chosen only to fit the registers. They have not been timed.
+"""
 
 import dataclasses
 from collections.abc import Sequence
@@ -12,9 +15,12 @@ from jaxkern._ops.norm.reference import Results
 
 # Beyond these widths the backward pass outgrows a cluster's registers, and reading rows twice is faster than spilling.
 _WIDEST, _WIDEST_CENTRED = 196_608, 131_072
+_WIDEST_GATED = 32_768  # A gate adds two tiles, a vector and a sum to the registers, so a thread takes fewer columns.
 
 
-def forward(card: Card, width: int, read: Sequence[np.dtype], written: Results, *, centre: bool) -> Plan:
+def forward(
+    card: Card, width: int, read: Sequence[np.dtype], written: Results, *, centre: bool, gated: bool = False
+) -> Plan:
     """A block for each tile reaches copy speed. Wide rows loop instead, so that they load the parameters once."""
     dtypes, adds = [*read, *jax.tree.leaves(written)], written.total is not None
     # Short rows get few columns a thread, because a launch on a few of them takes as long as its busiest thread.
@@ -28,14 +34,16 @@ def forward(card: Card, width: int, read: Sequence[np.dtype], written: Results, 
     enough_loads = plan.warpgroups < 4 or width * sum(dtype.itemsize for dtype in read) >= card.bytes_in_flight
     if plan.cluster_size == 1 and plan.vector_length > 2 and light_parameters and enough_loads:
         return plan
-    plan = Plan.fit(card, width, dtypes, columns=64, elements=32)
+    plan = Plan.fit(card, width, dtypes, columns=32 if gated else 64, elements=32)
     return plan.persistent(6 if plan.warpgroups_per_row == 1 and plan.vector_length > 2 else 2)
 
 
-def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool) -> Plan:
+def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool, gated: bool = False) -> Plan:
     """Each persistent warpgroup writes a row of partial sums, so there are few of them, with many registers each."""
-    if width > (_WIDEST_CENTRED if centre else _WIDEST):
-        return Plan.fit(card, width, dtypes, columns=16, elements=32, split=True).persistent(4)
+    if width > (_WIDEST_GATED if gated else _WIDEST_CENTRED if centre else _WIDEST):
+        return backward_after_moments(card, width, dtypes)
+    if gated:
+        return Plan.fit(card, width, dtypes, columns=16, elements=16, warpgroups=2).persistent(2)
     plan = Plan.fit(card, width, dtypes, columns=32, elements=32)
     if plan.warpgroups_per_row > 1 and plan.warpgroups <= 2:  # A step's exchange takes as long for two rows as for one.
         plan = Plan.fit(card, width, dtypes, columns=32, elements=48)
@@ -43,5 +51,13 @@ def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool
 
 
 def moments(card: Card, width: int, read: Sequence[np.dtype]) -> Plan:
-    """For the first pass of a `backward` that splits rows. Four rows need only one load of the scale."""
+    """For the first pass over rows that blocks or devices split. Four rows need only one load of the scale."""
     return Plan.fit(card, width, read, columns=32, elements=128, split=True)
+
+
+def forward_after_moments(card: Card, width: int, dtypes: Sequence[np.dtype]) -> Plan:
+    return Plan.fit(card, width, dtypes, columns=16, elements=32, split=True)
+
+
+def backward_after_moments(card: Card, width: int, dtypes: Sequence[np.dtype]) -> Plan:
+    return forward_after_moments(card, width, dtypes).persistent(4)

@@ -19,20 +19,23 @@ _UNIT = 2 * math.pi / 2**32
 class Angles(NamedTuple):
     """Where a rotation's cosines and sines come from: frequencies or tables."""
 
-    position: Any  # int32, of shape (seq,) or one for every token.
+    # int32, of shape (seq,) or one for every token. M-RoPE adds a last axis. None if the tables have a row a token.
+    position: Any
     remainder: Any = None  # What the caller's positions hold beyond `position`, such as a fraction.
     units: Any = None  # int32 (pairs,): each frequency in whole units of 2**-32 turns.
     radians: Any = None  # (2, pairs): the part of each frequency that `units` leaves out, and the whole frequency.
-    cos: Any = None  # The caller's tables, each (table_len, pairs).
+    cos: Any = None  # The caller's tables, each (table_len, pairs), or with the axes of `position` for the first.
     sin: Any = None
 
     @property
     def pairs(self) -> int:
         return (self.units if self.cos is None else self.cos).shape[-1]
 
-    def signature(self, x: jax.Array) -> "Angles":
-        tokens, table = "*batch seq" if self.position.ndim == x.ndim - 2 else "seq", "Table Pairs"
-        return Angles(position=tokens, remainder=tokens, units="Pairs", radians="Two Pairs", cos=table, sin=table)
+    def signature(self, x: jax.Array, *, sections: bool) -> "Angles":
+        token_axes = self.cos.ndim - 1 if self.position is None else self.position.ndim - sections
+        tokens = "*batch seq" if token_axes == x.ndim - 2 else "seq"
+        position, table = tokens + " Sections" * sections, f"{tokens if self.position is None else 'Table'} Pairs"
+        return Angles(position=position, remainder=position, units="Pairs", radians="Two Pairs", cos=table, sin=table)
 
 
 def split_positions(positions: jax.Array) -> tuple[jax.Array, jax.Array | None]:

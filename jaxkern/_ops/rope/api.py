@@ -21,7 +21,8 @@ def rope(
 
     Args:
         x: `(..., seq, heads, head_dim)`, as `jax.nn.dot_product_attention` takes it.
-        positions: `(seq,)` or `(..., seq)`, integers or floats; `arange(seq)` by default.
+        positions: `(seq,)` or `(..., seq)`, integers or floats; `arange(seq)` by default. If the config has
+            sections, they may have a last axis with one position for each.
         config: The frequencies and the pairing.
         reuse_input: The kernel writes the result where x was, so under partial rotation it moves only
             the elements that turn. Results are the same. If anything else reads x, XLA first copies it.
@@ -47,7 +48,8 @@ def apply_rope(
 ) -> jax.Array:
     """`rope` with the caller's tables, each `(table_len, rotary_dim // 2)`, which integer positions index.
 
-    A token whose position is outside the tables gets NaN in the elements that turn.
+    A token whose position is outside the tables gets NaN in the elements that turn. Tables of rank 3 or more are
+    `(..., seq, rotary_dim // 2)`, with a row for each token, and take no positions. Their leading axes may be 1.
 
     >>> import jax.numpy as jnp, jaxkern as jk
     >>> cos, sin = jnp.array([[1.0], [0.0]]), jnp.array([[0.0], [1.0]])

@@ -10,6 +10,7 @@ import numpy as np
 from jaxkern._core import checks
 from jaxkern._ops.rope import huggingface
 from jaxkern._ops.rope import scaling as scalings
+from jaxkern._ops.rope.sections import check_total, checked_sizes
 
 
 @dataclasses.dataclass(frozen=True)
@@ -21,16 +22,20 @@ class RopeConfig:
         rotary_dim: How many leading elements of a head turn; all by default.
         interleaved: Pair neighbours, as GPT-J does, not i with i + rotary_dim / 2, as Llama does.
         scaling: A mapping in the form of Hugging Face's `rope_scaling`. It is stored frozen.
+        sections: For M-RoPE, how many pairs follow each of a token's positions. They add up to `rotary_dim / 2`.
+        interleaved_sections: The sections alternate, as in Qwen3-VL, and do not lie in blocks, as in Qwen2-VL.
 
     >>> import jaxkern as jk
-    >>> jk.RopeConfig(scaling={"rope_type": "linear", "factor": 4})
-    RopeConfig(theta=10000.0, rotary_dim=None, interleaved=False, scaling=Linear(factor=4.0))
+    >>> jk.RopeConfig(scaling={"rope_type": "linear", "factor": 4}).scaling
+    Linear(factor=4.0)
     """
 
     theta: float = 10000.0
     rotary_dim: int | None = None
     interleaved: bool = False
     scaling: Any = None
+    sections: tuple[int, ...] | None = None
+    interleaved_sections: bool = False
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "theta", checks.number("theta", self.theta, above=0))
@@ -45,6 +50,13 @@ class RopeConfig:
             object.__setattr__(self, "scaling", scalings.parse(self.scaling))
         elif self.scaling is not None and not isinstance(self.scaling, scalings.Scaling):
             raise TypeError(f"scaling must be a mapping with a 'rope_type', or None; got {self.scaling!r}")
+        object.__setattr__(self, "interleaved_sections", checks.flag("interleaved_sections", self.interleaved_sections))
+        if self.sections is not None:
+            object.__setattr__(self, "sections", checked_sizes("sections", self.sections))
+            if self.rotary_dim:
+                check_total(self.sections, self.rotary_dim)
+        elif self.interleaved_sections:
+            raise ValueError("interleaved_sections says how the sections lie, so it needs them; got sections=None")
 
     @classmethod
     def from_hf(
@@ -58,8 +70,9 @@ class RopeConfig:
             interleaved: The pairing style. Needed where `model_type` is not one that is known.
 
         >>> import jaxkern as jk
-        >>> jk.RopeConfig.from_hf({"model_type": "gptj", "rotary_dim": 64})
-        RopeConfig(theta=10000.0, rotary_dim=64, interleaved=True, scaling=None)
+        >>> config = jk.RopeConfig.from_hf({"model_type": "gptj", "rotary_dim": 64})
+        >>> config.theta, config.rotary_dim, config.interleaved
+        (10000.0, 64, True)
         """
         return cls(**huggingface.read(config, layer_type, interleaved))
 

@@ -54,13 +54,24 @@ class Rotator:
 
     def _cos_sin(self, tile: Tile, pair: jax.Array) -> tuple[jax.Array, jax.Array]:
         """For each element of `tile`, which belongs to pair number `pair` of its head."""
-        refs, rows = self.refs, self.rows
-        token = lax.rem(lax.div(rows.index(), jnp.int32(self.heads)), jnp.int32(refs.position.shape[0]))
-        position = tile.broadcast_columns(rows.lookup(refs.position, token))
+        refs, rows, sections = self.refs, self.rows, self.options.sections
+        count = len(sections.sizes) if sections else 1
+        tokens = refs.cos.shape[0] // self.pairs if refs.position is None else refs.position.shape[0] // count
+        token = lax.rem(lax.div(rows.index(), jnp.int32(self.heads)), jnp.int32(tokens))
 
         def gather(ref: Ref, index: jax.Array) -> jax.Array:
             return inline.gather(rows.target, ref, index, tile.layout)
 
+        def of_token(ref: Ref) -> jax.Array:
+            if not sections:
+                return tile.broadcast_columns(rows.lookup(ref, token))
+            entries = [tile.broadcast_columns(rows.lookup(ref, token * count + i)) for i in range(count)]
+            return sections.select(pair, entries)
+
+        if refs.position is None:
+            index = tile.broadcast_columns(token * self.pairs) + pair
+            return gather(refs.cos, index).astype(jnp.float32), gather(refs.sin, index).astype(jnp.float32)
+        position = of_token(refs.position)
         if refs.cos is not None:
             inside = (position >= 0) & (position < refs.cos.shape[0] // self.pairs)
             index = jnp.where(inside, position, 0) * self.pairs + pair
@@ -68,6 +79,6 @@ class Rotator:
             return jnp.where(inside, cos, jnp.nan), sin
         theta = angle(position, gather(refs.units, pair), gather(refs.radians.at[0], pair))
         if refs.remainder is not None:
-            theta += tile.broadcast_columns(rows.lookup(refs.remainder, token)) * gather(refs.radians.at[1], pair)
+            theta += of_token(refs.remainder) * gather(refs.radians.at[1], pair)
             theta -= jnp.round(theta * (0.5 / jnp.pi)) * (2 * jnp.pi)
         return jnp.cos(theta), jnp.sin(theta)

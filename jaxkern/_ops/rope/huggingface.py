@@ -5,12 +5,13 @@ from collections.abc import Mapping
 from typing import Any
 
 from jaxkern._core import checks
-from jaxkern._ops.rope import model_types, scaling
+from jaxkern._ops.rope import model_types, scaling, sections
 
 # The spellings of each setting.
 _THETA = ("rope_theta", "rotary_emb_base", "rotary_embedding_base")
 _FRACTION = ("partial_rotary_factor", "rotary_pct", "rope_pct", "rotary_emb_fraction")
 _PAIRING = ("rope_interleave", "rope_interleaved", "rotary_emb_interleaved")
+_SECTIONS = ("mrope_section", "mrope_interleaved")
 _THETA_OF_LAYER = {
     "global_rope_theta": "full_attention",
     "local_rope_theta": "sliding_attention",
@@ -47,6 +48,8 @@ def read(config: Mapping[str, Any], layer_type: str | None, interleaved: bool | 
     name = rope.get("rope_type", rope.get("type", "default"))
     if name == "su" or (name == "yarn" and model_type in model_types.PHI3_FAMILY):
         name = "longrope"
+    elif name == "mrope" and model_type in model_types.SECTIONS:
+        name = "default"
     kind = scaling.type_named(name)
 
     theta = _number(_THETA, rope, model) or model_types.DEFAULT_THETA.get(model_type)
@@ -62,7 +65,7 @@ def read(config: Mapping[str, Any], layer_type: str | None, interleaved: bool | 
     if rotary_dim is None and fraction not in (None, 1) and kind is not scaling.Proportional:
         rotary_dim = int(_head_dim(model, model_type, layer_type) * fraction)
 
-    consumed = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_LENGTHS, *_UNUSED}
+    consumed = {"rope_type", "type", "rope_theta", "partial_rotary_factor", *_LENGTHS, *_UNUSED, *_SECTIONS}
     settings = {key: value for key, value in rope.items() if key not in consumed}
     longest = _number(["max_position_embeddings"], model)
     # As in transformers, Phi-3's top-level original length wins over the scaling's own.
@@ -80,7 +83,29 @@ def read(config: Mapping[str, Any], layer_type: str | None, interleaved: bool | 
         "rotary_dim": int(rotary_dim) if isinstance(rotary_dim, float) and rotary_dim.is_integer() else rotary_dim,
         "interleaved": _pairing(model, model_type) if interleaved is None else interleaved,
         "scaling": {"rope_type": name, **settings},
+        **_sections(rope, model, model_type, rotary_dim),
     }
+
+
+def _sections(rope: dict[str, Any], model: dict[str, Any], model_type: Any, rotary_dim: Any) -> dict[str, Any]:
+    """The arguments for M-RoPE. Models lay their sections out in many ways, and only their code says which."""
+    if model_type not in model_types.SECTIONS:
+        for key in filter(rope.__contains__, _SECTIONS):
+            raise ValueError(
+                f"config has {key!r}, but how model_type {model_type!r} lays out its sections is not known; "
+                "build the RopeConfig yourself, with sections and interleaved_sections"
+            )
+        return {}
+    sizes, interleaved = model_types.SECTIONS[model_type]
+    if checks.flag("config's 'mrope_interleaved'", rope.get("mrope_interleaved", interleaved)) != interleaved:
+        raise ValueError(f"config's 'mrope_interleaved' must be {interleaved}, as in the code of {model_type!r}")
+    if "mrope_section" in rope:
+        sizes = sections.checked_sizes("config's 'mrope_section'", rope["mrope_section"])
+    else:  # The default sections serve only the heads that they were made for.
+        has_heads = "head_dim" in model or {"hidden_size", "num_attention_heads"} <= model.keys()
+        if 2 * sum(sizes) != (rotary_dim or (has_heads and _head_dim(model, model_type, None))):
+            return {}
+    return {"sections": sizes, "interleaved_sections": interleaved}
 
 
 def _given(mapping: Mapping[str, Any]) -> dict[str, Any]:

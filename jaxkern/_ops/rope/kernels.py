@@ -50,11 +50,14 @@ class Rotate(OpWithBackward):
         return self.options.reuse_input
 
     def signature_for(self, operands: Operands) -> Signature:
-        return Signature(Operands(x=HEADS, scale="D", angles=operands.angles.signature(operands.x)), results=HEADS)
+        axes = Operands(x=HEADS, scale="D", angles=rotation.angle_axes(self.options, operands))
+        return Signature(axes, results=HEADS)
 
     def obstacle(self, operands: Operands) -> str | None:
         if operands.angles.cos is not None and operands.angles.cos.size >= 2**31:
             return "the kernel counts a table's entries in 32 bits"
+        if self.options.sections and operands.angles.position.size >= 2**31:
+            return "the kernel counts the positions in 32 bits"
         return shape_obstacle(operands.x.shape, plans.MAX_WIDTH)
 
     def reference(self, operands: Operands) -> jax.Array:
@@ -107,7 +110,7 @@ class NormRotateBackward(Kernel):
     options: Options
 
     def signature_for(self, operands: BackwardOperands) -> Signature:
-        axes = BackwardOperands(x=HEADS, dy=HEADS, scale="D", angles=operands.angles.signature(operands.x))
+        axes = BackwardOperands(x=HEADS, dy=HEADS, scale="D", angles=rotation.angle_axes(self.options, operands))
         return Signature(axes, results=Operands(x=HEADS, scale="D", angles=None))
 
     def reference(self, operands: BackwardOperands) -> Operands:

@@ -2,9 +2,16 @@
 
 from typing import Any
 
+# For M-RoPE: the sections that their code takes if the file has none, and whether it interleaves them.
+SECTIONS: dict[str, tuple[tuple[int, ...], bool]] = {
+    **dict.fromkeys(("qwen2_vl", "qwen2_vl_text", "qwen2_5_vl", "qwen2_5_vl_text"), ((16, 24, 24), False)),
+    **dict.fromkeys(("qwen3_vl_text", "qwen3_vl_moe_text"), ((24, 20, 20), True)),
+    **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), ((11, 11, 10), True)),
+}
+
 HALF_SPLIT = {
     *("llama", "mistral", "mixtral", "ministral", "ministral3", "mllama_text_model", "smollm3", "starcoder2"),
-    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", "qwen3_vl_text", "qwen3_vl_moe_text"),
+    *("qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "qwen3_next", *SECTIONS),
     *("olmo", "olmo2", "olmo3", "olmoe", "gpt_oss", "granite", "granitemoe", "falcon", "minimax_m2", "mimo_v2_flash"),
     *("gemma", "gemma2", "gemma3_text", "gemma3n_text", "gemma4_text", "modernbert", "glm4_moe", "seed_oss"),
     *("gpt_neox", "phi", "phi3", "phi3_v", "stablelm", "persimmon", "nemotron"),

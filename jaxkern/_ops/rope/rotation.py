@@ -11,6 +11,7 @@ from jax import lax
 from jaxkern._core import precision
 from jaxkern._ops.norm import reference as norm_reference
 from jaxkern._ops.rope.angles import Angles, angle
+from jaxkern._ops.rope.sections import Sections
 
 
 @dataclasses.dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Options:
     inverse: bool = False  # Rotate backwards.
     norm: norm_reference.Options | None = None  # Normalise each head first.
     reuse_input: bool = False  # The kernel may write over its input. Not with a norm.
+    sections: Sections | None = None  # If each token has several positions.
 
     def transposed(self) -> "Options":
         """The transpose of the rotation alone."""
@@ -34,6 +36,11 @@ class Operands(NamedTuple):
     angles: Any
 
 
+def angle_axes(options: Options, operands: Any) -> Angles:
+    """For a `Signature`."""
+    return operands.angles.signature(operands.x, sections=options.sections is not None)
+
+
 def turn(options: Options, a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
     """Rotates the points (a, b)."""
     if options.gain != 1:
@@ -43,9 +50,18 @@ def turn(options: Options, a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.
     return a * cos - b * sin, b * cos + a * sin
 
 
-def cos_sin(angles: Angles) -> tuple[jax.Array, jax.Array]:
-    """Each token's cosines and sines: `angles.position.shape + (pairs,)`."""
-    position = angles.position[..., None]
+def cos_sin(options: Options, angles: Angles) -> tuple[jax.Array, jax.Array]:
+    """Each token's cosines and sines: `(seq, pairs)` or `(..., seq, pairs)`."""
+    if angles.position is None:
+        return angles.cos, angles.sin
+
+    def for_pairs(per_token: jax.Array) -> jax.Array:
+        if not options.sections:
+            return per_token[..., None]
+        pair = lax.broadcast_to_rank(jnp.arange(angles.pairs, dtype=jnp.int32), per_token.ndim)
+        return options.sections.select(pair, jnp.split(per_token, per_token.shape[-1], axis=-1))
+
+    position = for_pairs(angles.position)
     if angles.cos is not None:
         inside = (position >= 0) & (position < angles.cos.shape[0])
         tokens = jax.typeof(angles.position).sharding
@@ -60,12 +76,12 @@ def cos_sin(angles: Angles) -> tuple[jax.Array, jax.Array]:
     units, fraction, frequency = (lax.broadcast_to_rank(x, position.ndim) for x in (angles.units, *angles.radians))
     theta = angle(position, units, fraction)
     if angles.remainder is not None:
-        theta += angles.remainder[..., None].astype(theta.dtype) * frequency
+        theta += for_pairs(angles.remainder).astype(theta.dtype) * frequency
     return jnp.cos(theta), jnp.sin(theta)
 
 
 def rotate(options: Options, operands: Operands) -> jax.Array:
-    return _rotate(options, operands.x, operands.scale, *cos_sin(operands.angles))
+    return _rotate(options, operands.x, operands.scale, *cos_sin(options, operands.angles))
 
 
 def angle_cotangents(options: Options, operands: Operands, dy: jax.Array) -> Angles:
@@ -74,10 +90,11 @@ def angle_cotangents(options: Options, operands: Operands, dy: jax.Array) -> Ang
     if angles.cos is None:
         _, pullback = jax.vjp(lambda angles: rotate(options, operands._replace(angles=angles)), angles)
         return Angles(position=None, remainder=pullback(dy)[0].remainder)
-    per_token = (each.astype(jnp.float32) for each in cos_sin(angles))
+    per_token = (each.astype(jnp.float32) for each in cos_sin(options, angles))
     dcos, dsin = jax.vjp(functools.partial(_rotate, options, operands.x, operands.scale), *per_token)[1](dy)
-    sums = _sum_by_position(jnp.concatenate([dcos, dsin], axis=-1), angles.position, len(angles.cos))
-    dcos, dsin = jnp.split(sums, 2, axis=-1)
+    if angles.position is not None:
+        sums = _sum_by_position(jnp.concatenate([dcos, dsin], axis=-1), angles.position, len(angles.cos))
+        dcos, dsin = jnp.split(sums, 2, axis=-1)
     return Angles(position=None, cos=dcos, sin=dsin)
 
 

@@ -102,10 +102,11 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
         if spread is None:
             raise Mismatch(next((why for node, why in algebra.failures.items() if node in path), _OTHER_ROOT))
         results, scale, bias = _results(algebra, spread)
-        if facts.split(x):
-            raise Mismatch("the feature axis is split over devices, and the kernel would need the rows gathered")
         if all(_modulates(user) for value in results for user in readers(value)):
-            raise Mismatch("its result is scaled for each example, which XLA fuses with the norm and a kernel cannot")
+            raise Mismatch(
+                "its result is scaled for each example, which XLA fuses with the norm; "
+                "to fuse both in the kernel, pass the scale to jaxkern's norm yourself"
+            )
         operands = algebra.operands_of([scale, bias])
         offset = scale.constant_term if (scale - scale.constant_term).quantity else 0.0
 

@@ -33,7 +33,8 @@ def head_norm(value: Value, readers: int | None = 1) -> Node | None:
     """The plain RMSNorm that gives `value`. It may have so many readers, and nothing else may read the norm."""
     while (node := value.node) and readers in (None, len(value.users)):
         if op := node.op(Norm):
-            return None if op.options.centre or node.operands.residual or node.operands.bias else node
+            extras = node.operands.residual or node.operands.bias or op.options.token_axes is not None
+            return None if op.options.centre or extras else node
         if not is_cast(node) and not is_row_reshape(node):
             break
         value, readers = node.inputs[0], 1

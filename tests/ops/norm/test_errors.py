@@ -12,7 +12,11 @@ X = jnp.ones((2, 8))
     ("arguments", "error", "message"),
     [
         ({"scale": jnp.ones(7)}, ValueError, r"scale must have shape \(8,\); got shape \(7,\)"),
-        ({"bias": jnp.ones((1, 8))}, ValueError, r"bias must have shape \(8,\)"),
+        ({"bias": jnp.ones((3, 8))}, ValueError, r"bias must have shape \(8,\)"),
+        ({"gate": jnp.ones((2, 1))}, ValueError, r"gate must have shape \(8,\)"),
+        ({"gate": jnp.ones(8, int)}, TypeError, "gate must have a real floating-point dtype"),
+        # Under NumPy's rules, this would be one for each token.
+        ({"x": jnp.ones((2, 2, 8)), "scale": X}, ValueError, r"each example of x, it would be \(2, 1, 8\) or"),
         ({"residual": jnp.ones(8)}, ValueError, r"residual must have shape \(2, 8\)"),
         ({"residual": None}, TypeError, "residual must be an array; got NoneType"),
         ({"x": jnp.float32(1)}, ValueError, "x must have at least 1 axis"),

@@ -12,8 +12,8 @@ import jaxkern as jk
 from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan
 from jaxkern._gpu.card import Card
 from jaxkern._ops.norm import plans
-from jaxkern._ops.norm.kernels import BackwardOperands, NormBackward
-from jaxkern._ops.norm.reference import Operands, Options, Results
+from jaxkern._ops.norm.kernels import NormBackward
+from jaxkern._ops.norm.reference import BackwardOperands, Operands, Options, Results
 from tests import support
 from tests.support import BF16, F16, F32, normal
 

@@ -104,7 +104,10 @@ def test_from_hf(mapping, options, expected):
     [
         (LLAMA | {"rope_scaling": {"type": "mrope"}}, "unknown rope_type 'mrope'"),
         (LLAMA | {"rope_scaling": {"type": "linear"}}, "needs the key 'factor'"),
-        (LLAMA | {"rope_scaling": {"rope_type": "default", "mrope_section": [1]}}, "has no key 'mrope_section'"),
+        (
+            LLAMA | {"rope_scaling": {"rope_type": "default", "mrope_section": [1]}},
+            "has 'mrope_section', but how .*'llama'",
+        ),
         (LLAMA | {"rope_scaling": {"factor": 2}}, "has no key 'factor'"),
         (LLAMA | {"model_type": "unheard_of"}, "pairing style of model_type 'unheard_of' is not known"),
         ({"model_type": "qwen3"}, "no 'rope_theta'"),
