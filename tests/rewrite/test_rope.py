@@ -4,10 +4,11 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from jax import lax
+from jax.sharding import AxisType
 
 import jaxkern as jk
-from tests.rewrite.checks import assert_accelerates, assert_left_alone, kernels
-from tests.support import BF16, F32, normal
+from tests.rewrite.checks import assert_accelerates, assert_agree, assert_left_alone, kernels
+from tests.support import BF16, F32, make_mesh, normal
 
 X, SCALE = normal(0, (2, 6, 3, 32)), normal(1, 32)
 ANGLES = 3 * normal(2, (6, 1, 16))  # Not those of any theta.
@@ -158,3 +159,16 @@ def test_a_carried_table_is_not_assumed_to_repeat():
         return lax.scan(step, (x, join(angles, angles)), length=2)[0][0]
 
     assert not kernels(jk.accelerate(stack), X, ANGLES)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("spec", [jax.P("a"), jax.P("a", "b"), jax.P("a", None, "b")], ids=str)
+def test_angles_for_each_example_stay_split_over_a_mesh(kind, spec):
+    with jax.set_mesh(make_mesh(kind, kind)):
+        args = jax.device_put((normal(0, (2, 6, 4, 32)), normal(1, (2, 6, 1, 16))), (spec, jax.P(*spec[:2])))
+        assert kernels(jk.accelerate(halves), *args) == ROPE
+        steps = [
+            jax.jit(jax.grad(lambda *a, f=f: jnp.sin(f(*a)).sum(), (0, 1))) for f in (jk.accelerate(halves), halves)
+        ]
+        assert_agree(*(step(*args) for step in steps), 1e-5)
+        assert "all-gather" not in steps[0].lower(*args).compile().as_text()

@@ -70,8 +70,8 @@ def _replace(graph: Graph, heads: Heads, x: Value, result: Value, rotation: Rota
         raise Mismatch("XLA fuses it with the operation before it, and a kernel cannot")
     if facts.split(x):
         raise Mismatch("the heads' last axis is split over devices")
-    if len(varying) > 1 and max(each.aval.sharding.mesh.size for each in (x, *tables)) > 1:
-        raise Mismatch("its angles differ between examples, and the kernel would gather them from all devices")
+    # Tables that positions index are gathered onto every device. Those with a row for each token stay split.
+    per_token = len(varying) > 1 and max(each.aval.sharding.mesh.size for each in (x, *tables)) > 1
     tokens = x.shape[: max(varying, default=max(rank - 2, 0)) + 1]
     rows = [size if axis in varying else 1 for axis, size in enumerate(tokens)]
 
@@ -79,12 +79,14 @@ def _replace(graph: Graph, heads: Heads, x: Value, result: Value, rotation: Rota
         array = jnp.moveaxis(array, range(rank), order[:-1])
         first = array[tuple(slice(None) if axis in varying else slice(1) for axis in range(rank))]
         first = jnp.broadcast_to(first, (*rows, *first.shape[len(rows) :]))
-        return getattr(jnp, which.part)(first).reshape(math.prod(rows), -1)[:, which.entries]
+        return getattr(jnp, which.part)(first).reshape(*(rows if per_token else [math.prod(rows)]), -1)[
+            ..., which.entries
+        ]
 
     def replacement(x: jax.Array, cos: jax.Array, sin: jax.Array) -> jax.Array:
         cos, sin = table(cos, rotation.cos), table(sin, rotation.sin)
         by_seq = varying == {len(tokens) - 1}
-        positions = None if by_seq else jnp.broadcast_to(jnp.arange(len(cos)).reshape(rows), tokens)
+        positions = None if by_seq or per_token else jnp.broadcast_to(jnp.arange(len(cos)).reshape(rows), tokens)
         shape = (*(tokens or (1,)), math.prod(x.shape[len(tokens) : -1]), x.shape[-1])
         options, operands = arguments.with_tables(
             x.reshape(shape), cos, sin, positions, interleaved=rotation.interleaved, reuse_input=False
