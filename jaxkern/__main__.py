@@ -17,11 +17,12 @@ import numpy as np
 import jaxkern as jk
 from jaxkern import optim
 from jaxkern._core.backend import Backend, requested
+from jaxkern._gpu.card import named_capability
 from jaxkern.testing import assert_matches_reference
 
 
 def _checks(rows: int) -> dict[str, Callable[[], None]]:
-    """Small inputs that reach each way of laying out a row: narrow, unaligned, and across a cluster."""
+    """Small inputs that reach each way of laying out a row: narrow, unaligned, in a cluster or in two passes."""
     rng = np.random.default_rng(0)
 
     def normal(*shape: int) -> np.ndarray:
@@ -46,7 +47,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.rope, heads, np.arange(rows) + 10**6),
         (jk.apply_rope, heads, normal(rows, 32), normal(rows, 32)),
         (jk.rms_norm_rope, heads, normal(64)),
-        (jk.softmax, wide),
+        (jk.softmax, np.tile(wide, 2)),
         (jk.log_softmax, x),
         (jk.cross_entropy, wide, np.arange(len(wide))),
         (jk.linear_cross_entropy, narrow, normal(200, 1001) / 14, np.arange(rows) % 1001),
@@ -65,6 +66,7 @@ def main() -> int:
     parser.add_argument("--backend", choices=typing.get_args(Backend), help="default: JAXKERN_BACKEND, or auto")
     try:
         backend = requested(parser.parse_args().backend)
+        built_as = f", built as for {named}" if (named := named_capability()) else ""
     except ValueError as error:
         parser.error(str(error))
 
@@ -76,7 +78,7 @@ def main() -> int:
             versions.append(f"{package} (not installed)")
     device = jax.local_devices()[0]
     capability = f", compute capability {device.compute_capability}" if device.platform == "gpu" else ""
-    print(f"{', '.join(versions)}\n{jax.local_device_count()} x {device.device_kind}{capability}\n")
+    print(f"{', '.join(versions)}\n{jax.local_device_count()} x {device.device_kind}{capability}{built_as}\n")
 
     log, choices = logging.getLogger("jaxkern"), logging.handlers.BufferingHandler(sys.maxsize)
     log.addHandler(choices)

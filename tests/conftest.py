@@ -17,19 +17,32 @@ if jax.default_backend() == "cpu":  # The tests' programs run once on tiny array
 
 def has_gpu():
     device = jax.devices()[0]
-    return device.platform == "gpu" and float(device.compute_capability) >= 9
+    return device.platform == "gpu" and float(device.compute_capability) >= 8
 
 
 @pytest.fixture(autouse=True)
-def device(request):
+def device(request, monkeypatch):
     """Tests marked `gpu` run on it; all others run on the CPU, on any machine."""
+    if not any(map(request.node.get_closest_marker, ("gpu", "ptxas"))):
+        monkeypatch.delenv("JAXKERN_ARCH", raising=False)
     if request.node.get_closest_marker("gpu"):
         if not has_gpu():
-            pytest.skip("needs an NVIDIA GPU of compute capability 9.0 or newer")
+            pytest.skip("needs an NVIDIA GPU of compute capability 8.0 or newer")
         yield
     else:
         with jax.default_device(jax.devices("cpu")[0]):
             yield
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_call(item):
+    """On a card that has no fused product, a GPU test that insists on one has nothing to test."""
+    try:
+        return (yield)
+    except ValueError as error:
+        if item.get_closest_marker("gpu") and "the fused product needs compute capability 9.0" in str(error):
+            pytest.skip(str(error))
+        raise
 
 
 @pytest.fixture(autouse=True)

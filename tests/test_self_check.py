@@ -57,6 +57,13 @@ def test_passes_on_the_gpu(main):
     assert main("--backend", "mosaic") == 0
 
 
+def test_a_bad_capability_gets_one_message(main, monkeypatch, capsys):
+    monkeypatch.setenv("JAXKERN_ARCH", "ampere")
+    with pytest.raises(SystemExit):
+        main()
+    assert "JAXKERN_ARCH must be a compute capability" in capsys.readouterr().err
+
+
 def test_a_mismatch_fails_and_says_why(main, monkeypatch, capsys):
     wrong = functools.partial(assert_matches_reference, spoiled(lambda y, _: -y), normal(0, (4, 64)), normal(1, 64))
     monkeypatch.setattr(self_check, "_checks", lambda rows: {"rms_norm": wrong})

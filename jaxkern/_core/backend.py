@@ -81,11 +81,28 @@ def why_not(backend: Backend | None, *, obstacle: str | None = None, drawback: s
         return f'backend "xla" was asked for, by the argument, use_backend or {_VARIABLE}'
     if asked == "interpret":
         return obstacle
-    return obstacle or _gpu_obstacle() or (drawback if asked == "auto" else None)
+    return obstacle or _gpu_obstacle() or ((_gpu_drawback() or drawback) if asked == "auto" else None)
 
 
 def _gpu_obstacle() -> str | None:
-    for gpu in card.attached_cards():
-        if float(gpu.compute_capability) < 9:
-            return f"the kernels need compute capability 9.0 or newer, and {gpu.name} has {gpu.compute_capability}"
+    for gpu in card.target_cards():
+        if gpu.major < 8:
+            return f"the kernels need compute capability 8.0 or newer, and {gpu.name} has {gpu.compute_capability}"
+    return None
+
+
+def _gpu_drawback() -> str | None:
+    """Why "auto" does not trust the kernels on this card, if it does not."""
+    for gpu in card.target_cards():
+        capability = gpu.compute_capability
+        if capability not in card.KNOWN:
+            return (
+                f"{gpu.name} has compute capability {capability}, which this version of jaxkern does not know;"
+                ' backend "mosaic" tries the kernels anyway'
+            )
+        if gpu.major < 9 and not card.named_capability():
+            return (
+                f"the kernels for {gpu.name} are compiled but untried, so they are off by default;"
+                f" {card.ARCH_VARIABLE}={capability} turns them on, and python -m jaxkern then checks them"
+            )
     return None

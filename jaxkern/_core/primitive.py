@@ -16,7 +16,7 @@ from jax.experimental import io_callback
 from jax.extend.core import JaxprEqn, Primitive, no_effects
 from jax.interpreters import ad, batching, mlir, partial_eval
 
-from jaxkern._core import partition
+from jaxkern._core import capability, partition
 from jaxkern._core.backend import Backend
 from jaxkern._core.signature import Axes
 from jaxkern._gpu.card import Target
@@ -61,8 +61,12 @@ class Call:
 
     def launch_on_one_device(self, replicas: Sequence[int], *shards: jax.Array) -> list[jax.Array]:
         target = Target.of(interpret=self.backend == "interpret", replicas=self.operand_tree.unflatten(replicas))
-        results = _launch_vmapped(self.kernel, target, self.vmap_axes, self.operand_tree.unflatten(shards))
-        return self.result_tree.flatten_up_to(results)
+
+        def launch(*shards: jax.Array) -> list[jax.Array]:
+            results = _launch_vmapped(self.kernel, target, self.vmap_axes, self.operand_tree.unflatten(shards))
+            return self.result_tree.flatten_up_to(results)
+
+        return capability.launch_for(target, launch, *shards)
 
     def merge(self, results: Sequence[jax.Array], over: Sequence[tuple[str, ...]]) -> list[jax.Array]:
         return jax.tree.leaves(self.kernel.merge(*map(self.result_tree.unflatten, (results, over))))

@@ -44,7 +44,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         for key, count in _walk(jaxpr, known, _Place(scopes="", line="", times=1, in_jit=False)):
             counts[key] += count
     found = [Entry(op, kernel, reason, source, count) for (op, kernel, reason, source), count in counts.items()]
-    cards = card.attached_cards()
+    cards = card.target_cards()
     where = "Mosaic GPU's interpreter" if backend.requested(None) == "interpret" else cards[0].name if cards else None
     return Report(
         entries=tuple(entry for entry in found if entry.op),

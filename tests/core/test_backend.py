@@ -1,4 +1,3 @@
-import logging
 import subprocess
 import sys
 
@@ -7,7 +6,6 @@ import jax.numpy as jnp
 import pytest
 
 import jaxkern as jk
-from jaxkern._gpu import card
 from tests.support import cuda_kernels
 
 X = jnp.ones((4, 128))
@@ -51,15 +49,6 @@ def test_unknown_names_say_where_they_came_from(monkeypatch):
 def test_mosaic_does_not_fall_back_on_a_cpu():
     with pytest.raises(ValueError, match=r"(?i)cpu"):
         jk.rms_norm(jnp.ones((4, 128)), backend="mosaic")
-
-
-def test_an_older_gpu_takes_the_reference(monkeypatch, caplog):
-    monkeypatch.setattr(card, "attached_cards", lambda: (card.Card("A100", compute_capability="8.0"),))
-    with caplog.at_level(logging.DEBUG, "jaxkern"):
-        assert not runs_kernel()
-    assert "rms_norm: xla, because the kernels need compute capability 9.0 or newer, and A100 has 8.0" in caplog.text
-    with pytest.raises(ValueError, match=r"A100 has 8\.0"):
-        jk.rms_norm(X, backend="mosaic")
 
 
 def test_importing_loads_neither_flax_nor_optax():

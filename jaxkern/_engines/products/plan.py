@@ -49,7 +49,7 @@ def obstacle(dtype: Any) -> str | None:
     """Why the engine cannot multiply operands of this dtype here, if it cannot."""
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"the fused product takes bfloat16 and float16, and x is {dtype}"
-    for gpu in card.attached_cards():
+    for gpu in card.target_cards():
         if gpu.compute_capability != "9.0":
             return f"the fused product needs compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
     return None

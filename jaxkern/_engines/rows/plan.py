@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 
 from jaxkern._gpu.card import WARPGROUP, Card
 
-MAX_ON_CHIP = 262_144  # The widest row that one cluster's registers hold.
+MAX_ON_CHIP = 262_144  # The widest row that the registers of the largest cluster hold, which has 16 blocks.
 MAX_SPLIT = 1 << 24  # The widest row that is split: its columns still count exactly in float32.
 
 # The fraction of the multiprocessors that clusters of each size can count on. A cluster must fit in one GPC,
@@ -81,6 +81,11 @@ class Plan:
         """This plan with about so many warpgroups on each multiprocessor, which loop over tiles. Two always fit."""
         blocks = max(warpgroups_per_sm // self.warpgroups, 1)
         return dataclasses.replace(self, blocks_per_sm=blocks * _USABLE[self.cluster_size])
+
+
+def on_this_card(card: Card, width: int) -> int:
+    """Scales a width that a cluster of 16 blocks holds to the largest cluster of `card`."""
+    return width // 16 * card.max_cluster_size
 
 
 def shape_obstacle(shape: tuple[int, ...], max_width: int) -> str | None:

@@ -1,9 +1,7 @@
 """Fetches a persistent kernel's next tiles into a ring buffer in shared memory, so that loads never wait.
 
-The copy engine keeps several tiles in flight at no cost in registers. (Loading ahead into registers
-does not work: ptxas moves the loads down to their first use.) Pallas's `copy_gmem_to_smem` wants
-multiples of 128 bytes at aligned 32-bit offsets, so the copies are PTX. Each is widened to whole
-16-byte units. At an array's end that reads up to 15 bytes of its padding, which nothing uses.
+Asynchronous copies keep several tiles in flight at no cost in registers. (Loading ahead into registers
+does not work: ptxas moves the loads down to their first use.)
 """
 
 import dataclasses
@@ -15,20 +13,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
+from jaxkern._engines.rows.copies import BulkCopies, Segment, ThreadCopies
 from jaxkern._engines.rows.grid import Grid
 from jaxkern._engines.rows.tiles import Tile
 from jaxkern._gpu import inline
 from jaxkern._gpu.card import Target
-from jaxkern._gpu.launch import READ_REF, REDUCTION_BYTES, WRITE_REF, Ref
+from jaxkern._gpu.launch import READ_REF, REDUCTION_BYTES, Ref
 
 type Refs = Sequence[Ref]
-
-# Sets the predicate p in the first thread of each warpgroup.
-_LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;"
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,51 +66,36 @@ class Ring:
         evict_first = spare_cache and stages * fetched > 1.1 * card.bytes_in_flight
         return dataclasses.replace(ring, stages=stages, evict_first=evict_first) if stages > 0 else None
 
+    @property
+    def copies(self) -> BulkCopies | ThreadCopies:
+        card = self.target.card
+        return BulkCopies(card, self.stages, self.evict_first) if card.major >= 9 else ThreadCopies(self.stages)
+
     def buffers(self) -> list[Any]:
+        """The scratch memory for the barriers, as a list, and then for each array."""
         slots = (self.warpgroups, self.stages)
         tiles = [plgpu.SMEM((*slots, self.segments, self._capacity(dtype)), dtype) for dtype in self.dtypes]
-        # A slot has two 64-bit mbarriers. One completes when the slot is full, the other when it has been read.
-        return [plgpu.SMEM((*slots, 4), jnp.int32), *tiles]
+        return [self.copies.barrier_types(slots), *tiles]
 
     def start(self, buffers: Refs) -> None:
-        init = "@p mbarrier.init.shared::cta.b64"
-        inits = "".join(f"{init} [$0+{16 * i}], 1; {init} [$0+{16 * i + 8}], 128;" for i in range(self.stages))
-        code = f"{_LEADER} {inits} fence.mbarrier_init.release.cluster;"
-        inline.call(lambda barriers: inline.ptx(code, "l", [barriers]), [(self._slot(buffers[0], 0), WRITE_REF)])
-        inline.call(mgpu.warpgroup_barrier, [])
+        self.copies.start(self._slots(buffers[0], 0))
 
     def fetch(self, buffers: Refs, refs: Refs, tile: Tile, row: jax.Array, step: Any, wanted: jax.Array) -> None:
-        """If `wanted`, starts copying the tile at `row` for `step` of the loop."""
-        barrier, *rings = (self._slot(buffer, step) for buffer in buffers)
-        length = (tile.ranges[-1].stop - tile.ranges[0].start) * (tile.rows // self.segments)
-        args = [(barrier, WRITE_REF), (jnp.int32(length), inline.SCALAR), (wanted, inline.SCALAR)]
-        code = [
-            _LEADER,
-            "and.pred p, p, $2; .reg .b32 size; .reg .b64 from, policy;",
-            "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
+        """If `wanted`, starts copying the tile at `row` for `step` of the loop. Call it once for every step."""
+        barriers, *rings = self._slots(buffers, step)
+        length = jnp.int32((tile.ranges[-1].stop - tile.ranges[0].start) * (tile.rows // self.segments))
+        segments = [
+            Segment(self._source(ref, tile, row + i), ring.at[i])
+            for ref, ring in zip(refs, rings, strict=True)
+            for i in range(self.segments)
         ]
-        for ref, ring in zip(refs, rings, strict=True):
-            for segment in range(self.segments):
-                source, destination = f"${len(args)}", f"${len(args) + 1}"
-                args += [(self._source(ref, tile, row + segment), READ_REF), (ring.at[segment], WRITE_REF)]
-                code += [
-                    f"cvt.u32.u64 size, {source}; and.b32 size, size, 15; and.b64 from, {source}, -16;",
-                    f"mad.lo.u32 size, $1, {ref.dtype.itemsize}, size;",
-                    "add.u32 size, size, 15; and.b32 size, size, -16;",
-                    "@p mbarrier.expect_tx.shared::cta.b64 [$0], size;",
-                    "@p cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes"
-                    + ".L2::cache_hint" * self.evict_first,
-                    f"[{destination}], [from], size, [$0]" + ", policy" * self.evict_first + ";",
-                ]
-        code += ["@p mbarrier.arrive.shared::cta.b64 _, [$0];"]
-        inline.call(lambda *values: inline.ptx("\n".join(code), "l,r,b" + ",l" * (len(args) - 3), values), args)
+        self.copies.issue(barriers, segments, length, wanted)
 
     def take(self, buffers: Refs, refs: Refs, tile: Tile, row: jax.Array, step: Any) -> list[jax.Array]:
         """Waits for the tile that was fetched for `step`, and loads it. Its slot is free afterwards."""
-        barrier, *rings = (self._slot(buffer, step) for buffer in buffers)
-        phase = [(barrier, WRITE_REF), (lax.div(step, jnp.int32(self.stages)) & 1, inline.SCALAR)]
-        wait = ".reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra WAIT;"
-        inline.call(lambda *values: inline.ptx(wait, "l,r", values), phase)
+        barriers, *rings = self._slots(buffers, step)
+        parity = lax.div(step, jnp.int32(self.stages)) & 1
+        self.copies.wait(barriers, parity)
 
         height, origin = tile.rows // self.segments, tile.ranges[0].start
         ranges = tuple(dataclasses.replace(r, start=r.start - origin, stop=r.stop - origin) for r in tile.ranges)
@@ -133,21 +113,22 @@ class Ring:
 
         pairs = zip(refs, rings, strict=True)
         values = [jnp.concatenate([load(ref, ring, i) for i in range(self.segments)]) for ref, ring in pairs]
-        # A barrier alone is not enough. Without the fence, a load can still be queued when the next copy lands.
-        release = f"""{_LEADER} mbarrier.arrive.shared::cta.b64 _, [$0+8]; @!p bra DONE;
-            WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0+8], $1; @!p bra WAIT;
-            fence.proxy.async.shared::cta; DONE: bar.warp.sync -1;"""
-        inline.call(lambda *values: inline.ptx(release, "l,r", values), phase)
+        self.copies.release(barriers, parity)
         return values
 
     def _capacity(self, dtype: Any) -> int:
         """Elements in a segment's buffer: the segment, what widening adds, and padding to 128 bytes."""
         return pl.cdiv(self.segment_length * dtype.itemsize + 32, 128) * 128 // dtype.itemsize
 
-    def _slot(self, buffer: Ref, step: Any) -> Ref:
-        warpgroup = lax.axis_index("warpgroup") if self.warpgroups > 1 else 0
-        stage = step % self.stages if isinstance(step, int) else lax.rem(step, jnp.int32(self.stages))
-        return buffer.at[warpgroup, stage]
+    def _slots(self, buffers: Refs, step: Any) -> list[Any]:
+        """This warpgroup's slot for `step` in each of a tree of buffers."""
+
+        def slot(buffer: Ref) -> Ref:
+            warpgroup = lax.axis_index("warpgroup") if self.warpgroups > 1 else 0
+            stage = step % self.stages if isinstance(step, int) else lax.rem(step, jnp.int32(self.stages))
+            return buffer.at[warpgroup, stage]
+
+        return jax.tree.map(slot, buffers)
 
     @staticmethod
     def _source(ref: Ref, tile: Tile, row: jax.Array) -> Ref:

@@ -57,9 +57,18 @@ def forward(
     plan = plan or plans.forward(
         target.card, width, read, written, centre=options.centre, gated=operands.gate is not None
     )
+    if plan.row_splits > 1 and not merged:  # Blocks that split a row cannot sum it.
+        return forward_after_moments(options, target, operands, moments(options, target, operands))
     inputs = _inputs(options, matrices, operands.parameters, merged=merged)
     outputs = Outputs(matrices=written._asdict())
     return Results(**map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_forward"))
+
+
+def forward_after_moments(options: Options, target: Target, operands: Operands, measured: Measured) -> Results:
+    """The first pass has already added the residual."""
+    if measured.total is not None:
+        operands = operands._replace(x=measured.total, residual=None, gate=None)
+    return forward(options, target, operands, measured.moments)._replace(total=measured.total)
 
 
 @_for_each_example
@@ -88,7 +97,7 @@ def backward(
     if merged:
         plan = plans.backward_after_moments(target.card, width, moved)
     plan = plan or plans.backward(target.card, width, moved, centre=options.centre, gated=operands.gate is not None)
-    if plan.row_splits > 1 and not merged:  # Blocks that split a row cannot sum it.
+    if plan.row_splits > 1 and not merged:
         merged = moments(options, target, operands).moments
     inputs = _inputs(options, matrices, {"scale": operands.scale, "gate": operands.gate}, merged=merged)
     if options.for_each_row:

@@ -1,6 +1,7 @@
 """Launch shapes for the norms, fitted on an H100 by `python -m benchmarks.sweep`.
 
-Those with a gate, and those for a shard of a row, are chosen only to fit the registers. They have not been timed.
+Those with a gate, for a shard of a row, and for cards with smaller clusters are chosen only to fit the registers.
+They have not been timed.
 """
 
 import dataclasses
@@ -9,13 +10,13 @@ from collections.abc import Sequence
 import jax
 import numpy as np
 
-from jaxkern._engines.rows.plan import Plan
+from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan, on_this_card
 from jaxkern._gpu.card import Card
 from jaxkern._ops.norm.reference import Results
 
-# Beyond these widths the backward pass outgrows a cluster's registers, and reading rows twice is faster than spilling.
+# Beyond these widths the backward pass outgrows a cluster of 16, and reading rows twice is faster than spilling.
 _WIDEST, _WIDEST_CENTRED = 196_608, 131_072
-_WIDEST_GATED = 32_768  # A gate adds two tiles, a vector and a sum to the registers, so a thread takes fewer columns.
+_WIDEST_GATED = 65_536  # A gate adds two tiles, a vector and a sum to the registers, so a thread takes fewer columns.
 
 
 def forward(
@@ -23,6 +24,8 @@ def forward(
 ) -> Plan:
     """A block for each tile reaches copy speed. Wide rows loop instead, so that they load the parameters once."""
     dtypes, adds = [*read, *jax.tree.leaves(written)], written.total is not None
+    if width > on_this_card(card, MAX_ON_CHIP // 2 if gated else MAX_ON_CHIP):
+        return forward_after_moments(card, width, dtypes)
     # Short rows get few columns a thread, because a launch on a few of them takes as long as its busiest thread.
     plan = Plan.fit(card, width, dtypes, columns=8 if width <= 256 else 16 if adds else 32, elements=16)
     if plan.warpgroups_per_row == 1:  # Two rows then need only one load of the parameters.
@@ -40,7 +43,7 @@ def forward(
 
 def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool, gated: bool = False) -> Plan:
     """Each persistent warpgroup writes a row of partial sums, so there are few of them, with many registers each."""
-    if width > (_WIDEST_GATED if gated else _WIDEST_CENTRED if centre else _WIDEST):
+    if width > on_this_card(card, _WIDEST_GATED if gated else _WIDEST_CENTRED if centre else _WIDEST):
         return backward_after_moments(card, width, dtypes)
     if gated:
         return Plan.fit(card, width, dtypes, columns=16, elements=16, warpgroups=2).persistent(2)

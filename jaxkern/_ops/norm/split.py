@@ -59,10 +59,7 @@ class Forward(Kernel):
         return Results(y.astype(self.options.dtype), total)
 
     def launch(self, target: Target, given: tuple[Operands, Measured]) -> Results:
-        operands, (moments, total) = given
-        if total is not None:
-            operands = operands._replace(x=total, residual=None, gate=None)
-        return launches.forward(self.options, target, operands, moments)._replace(total=total)
+        return launches.forward_after_moments(self.options, target, *given)
 
 
 @dataclasses.dataclass(frozen=True)

@@ -1,4 +1,4 @@
-"""The kernels of softmax and log-softmax, which keep a whole row on the chip."""
+"""The kernels of softmax and log-softmax, which keep a whole row on the chip where it fits."""
 
 import dataclasses
 from typing import Any, NamedTuple
@@ -9,11 +9,11 @@ import jax.numpy as jnp
 from jaxkern._core.backend import Backend
 from jaxkern._core.op import Kernel, OpWithBackward
 from jaxkern._core.signature import Signature
-from jaxkern._engines.rows.formula import Rows
+from jaxkern._engines.rows.formula import Rows, ordered_sum
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
 from jaxkern._engines.rows.plan import MAX_ON_CHIP, shape_obstacle
 from jaxkern._gpu.card import Target
-from jaxkern._ops.softmax import plans, reference
+from jaxkern._ops.softmax import parts, plans, reference
 
 
 class BackwardOperands(NamedTuple):
@@ -21,10 +21,22 @@ class BackwardOperands(NamedTuple):
     dy: Any
 
 
+class Merged(NamedTuple):
+    """For each row: its largest number, and the sums of `exp(x - largest)` and of `Softmax.dy_term`."""
+
+    largest: Any
+    total: Any
+    dy_sum: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Softmax(OpWithBackward):
     log: bool
     signature = Signature("*rows D", "*rows D")
+
+    @property
+    def name(self) -> str:
+        return "log_softmax" if self.log else "softmax"
 
     def obstacle(self, x: jax.Array) -> str | None:
         return shape_obstacle(x.shape, MAX_ON_CHIP)
@@ -33,17 +45,37 @@ class Softmax(OpWithBackward):
         return reference.normalise(x, log=self.log)
 
     def launch(self, target: Target, x: jax.Array) -> jax.Array:
-        def formula(rows: Rows, x: jax.Array) -> dict[str, Any]:
+        def formula(rows: Rows, x: jax.Array, merged: Merged | None) -> dict[str, Any]:
             broadcast = rows.tile.broadcast_columns
-            x -= broadcast(rows.max(x))
+            x = _shifted(rows, x, merged)
             e = jnp.exp(x)
-            total = rows.sum(e)
+            total = rows.lookup(merged.total) if merged else rows.sum(e)
             return {"y": x - broadcast(jnp.log(total)) if self.log else e * broadcast(1 / total)}
 
         plan = self.plan or plans.softmax(target.card, x.shape[-1], x.dtype, backward=False)
-        name = "log_softmax_forward" if self.log else "softmax_forward"
-        inputs, outputs = Inputs({"x": x}), Outputs({"y": x.dtype})
+        tables = {"merged": self.first_pass(target, x) if plan.row_splits > 1 else None}
+        inputs, outputs, name = Inputs({"x": x}, tables=tables), Outputs({"y": x.dtype}), f"{self.name}_forward"
         return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["y"]
+
+    def first_pass(self, target: Target, x: jax.Array, dy: jax.Array | None = None) -> Merged:
+        """For rows that blocks split."""
+
+        def formula(rows: Rows, x: jax.Array, dy: Any) -> dict[str, Any]:
+            largest = parts.largest(rows, x)
+            e = jnp.exp(x - rows.tile.broadcast_columns(largest))
+            return Merged(largest, *rows.sum((e, None if dy is None else self.dy_term(e, dy))))._asdict()
+
+        plan = plans.loss(target.card, x.shape[-1], x.dtype, backward=dy is not None)
+        dtypes = Merged(jnp.float32, jnp.float32, None if dy is None else jnp.float32)
+        inputs, outputs, name = Inputs({"x": x, "dy": dy}), Outputs(per_row=dtypes._asdict()), f"{self.name}_sums"
+        own = Merged(**map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True))
+        largest, weights = parts.rebased(own.largest)
+        dy_sum = None if dy is None else ordered_sum(own.dy_sum) if self.log else parts.add(own.dy_sum * weights)
+        return jax.tree.map(jnp.ravel, Merged(largest, parts.add(own.total * weights), dy_sum))
+
+    def dy_term(self, e: jax.Array, dy: jax.Array) -> jax.Array:
+        """What the backward pass sums along a row, besides the exponentials."""
+        return dy if self.log else e * dy
 
     def backward(self, backend: Backend, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
         return SoftmaxBackward(self)(backend, BackwardOperands(x, dy))
@@ -60,16 +92,22 @@ class SoftmaxBackward(Kernel):
         return jax.vjp(self.forward.reference, operands.x)[1](operands.dy)[0]
 
     def launch(self, target: Target, operands: BackwardOperands) -> jax.Array:
-        def formula(rows: Rows, x: jax.Array, dy: jax.Array) -> dict[str, Any]:
-            broadcast = rows.tile.broadcast_columns
-            e = jnp.exp(x - broadcast(rows.max(x)))
-            if self.forward.log:
-                total, dy_sum = rows.sum((e, dy))
-                return {"dx": dy - e * broadcast(dy_sum / total)}
-            total, weighted = rows.sum((e, e * dy))
-            return {"dx": e * broadcast(1 / total) * (dy - broadcast(weighted / total))}
+        forward, x = self.forward, operands.x
 
-        x, name = operands.x, "log_softmax_backward" if self.forward.log else "softmax_backward"
+        def formula(rows: Rows, x: jax.Array, dy: jax.Array, merged: Merged | None) -> dict[str, Any]:
+            broadcast = rows.tile.broadcast_columns
+            e = jnp.exp(_shifted(rows, x, merged))
+            total, dy_sum = map(rows.lookup, merged[1:]) if merged else rows.sum((e, forward.dy_term(e, dy)))
+            if forward.log:
+                return {"dx": dy - e * broadcast(dy_sum / total)}
+            return {"dx": e * broadcast(1 / total) * (dy - broadcast(dy_sum / total))}
+
         plan = self.plan or plans.softmax(target.card, x.shape[-1], x.dtype, backward=True)
-        inputs, outputs = Inputs(operands._asdict()), Outputs({"dx": x.dtype})
+        tables = {"merged": forward.first_pass(target, *operands) if plan.row_splits > 1 else None}
+        inputs, outputs = Inputs(operands._asdict(), tables=tables), Outputs({"dx": x.dtype})
+        name = f"{forward.name}_backward"
         return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]
+
+
+def _shifted(rows: Rows, x: jax.Array, merged: Merged | None) -> jax.Array:
+    return x - rows.tile.broadcast_columns(rows.lookup(merged.largest) if merged else rows.max(x))

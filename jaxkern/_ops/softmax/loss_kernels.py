@@ -10,12 +10,12 @@ from jax import lax
 from jaxkern._core.backend import Backend
 from jaxkern._core.op import Kernel, OpWithBackward
 from jaxkern._core.signature import Signature
-from jaxkern._engines.rows.formula import Rows, ordered_sum, without_fma
+from jaxkern._engines.rows.formula import Rows, ordered_sum
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
 from jaxkern._engines.rows.plan import MAX_SPLIT, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
-from jaxkern._ops.softmax import plans, softcap
+from jaxkern._ops.softmax import parts, plans, softcap
 from jaxkern._ops.softmax.reference import IGNORED, Loss, Operands, Statistics
 
 LOGITS = "*rows classes"
@@ -57,8 +57,7 @@ class CrossEntropy(OpWithBackward):
             x, _ = softcap.with_slope(x, loss.softcap, logits.dtype)
             classes = None if first_class is None else first_class[0] + rows.tile.column_index()
             real = loss.without_padding(x, classes, -jnp.inf)
-            # Finite, or a part of a row that is all -inf would give NaN.
-            largest = jnp.maximum(rows.max(real), jnp.finfo(jnp.float32).min)
+            largest = parts.largest(rows, real)
             total, logit_sum = rows.sum((jnp.exp(real - rows.tile.broadcast_columns(largest)), x if smooths else None))
             return {"largest": largest, "total": total, "logit_sum": logit_sum}
 
@@ -66,16 +65,16 @@ class CrossEntropy(OpWithBackward):
         dtypes = {"largest": jnp.float32, "total": jnp.float32, "logit_sum": jnp.float32 if smooths else None}
         inputs, outputs, name = Inputs({"x": logits}, tables=tables), Outputs(per_row=dtypes), "cross_entropy_forward"
         plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=False)
-        parts = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
-        largest = jnp.max(parts["largest"], axis=0)
-        totals = parts["total"] * jnp.exp(parts["largest"] - largest[None])
+        by_part = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
+        largest, weights = parts.rebased(by_part["largest"])
+        totals = by_part["total"] * weights
         column = (operands.labels - operands.classes[0])[..., None]
         picked = jnp.take_along_axis(logits, column, -1, mode="fill", fill_value=0, wrap_negative_indices=False)
         results = Statistics(
             largest=largest,
-            total=ordered_sum(without_fma(totals) if len(totals) > 1 else totals),
+            total=parts.add(totals),
             picked=softcap.with_slope(picked[..., 0].astype(jnp.float32), loss.softcap, logits.dtype)[0],
-            logit_sum=jax.tree.map(ordered_sum, parts["logit_sum"]),
+            logit_sum=jax.tree.map(ordered_sum, by_part["logit_sum"]),
         )
         # XLA copies logits that are to be overwritten, unless it sees that every read of them comes first.
         return lax.optimization_barrier(results) if self.loss.reuse_logits else results

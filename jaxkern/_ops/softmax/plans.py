@@ -2,12 +2,17 @@
 
 import numpy as np
 
-from jaxkern._engines.rows.plan import Plan
+from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan, on_this_card
 from jaxkern._gpu.card import Card
 
 
 def softmax(card: Card, width: int, dtype: np.dtype, *, backward: bool) -> Plan:
-    """A block for each tile if a warpgroup's registers hold a row. Wider rows take a persistent cluster."""
+    """A block for each tile if a warpgroup's registers hold a row. Wider rows take a persistent cluster.
+
+    A row that outgrows this card's clusters is split between blocks, as the loss's backward pass splits it.
+    """
+    if width > on_this_card(card, MAX_ON_CHIP):
+        return loss(card, width, dtype, backward=True)
     most = 128 if not backward and dtype.itemsize == 2 and width % 8 == 0 else 64
     for columns in (32, 64, most):
         if (plan := Plan.fit(card, width, [dtype], columns=columns, elements=16)).warpgroups_per_row == 1:

@@ -10,7 +10,7 @@ import pytest
 
 import jaxkern as jk
 from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan
-from jaxkern._gpu.card import Card
+from jaxkern._gpu.card import KNOWN, Card
 from jaxkern._ops.norm import plans
 from jaxkern._ops.norm.kernels import NormBackward
 from jaxkern._ops.norm.reference import BackwardOperands, Operands, Options, Results
@@ -20,6 +20,7 @@ from tests.support import BF16, F16, F32, normal
 DTYPES = [F32, BF16, F16]
 # One for each way of laying out a row: in a thread, a warp, a warpgroup, a block and a cluster.
 WIDTHS = [3, 24, 100, 576, 1000, 2880, 4097, 7168, 20000]
+CARDS = [KNOWN["8.6"], KNOWN["9.0"], KNOWN["12.0"], Card.of("small slice", "9.0", 7, 227 << 10)]
 GPU_WIDTHS = [7, 64, 250, 1002, 768, 4096, 5000, 12300, 16384, 32768, 50257, 65536, 131072, 180001, 262143, 262144]
 
 
@@ -144,16 +145,18 @@ def test_wider_rows_take_the_reference():
         jax.eval_shape(functools.partial(jk.rms_norm, backend="mosaic"), x)
 
 
-def test_every_width_has_a_plan_that_the_hardware_allows():
+@pytest.mark.parametrize("card", CARDS, ids=lambda card: card.name)
+def test_every_width_has_a_plan_that_the_hardware_allows(card):
     edges = [2**k + d for k in range(9, 19) for d in (-8, -1, 0, 1, 8)]
     for width in [*range(1, 600), *(w for w in edges if w <= MAX_ON_CHIP), *range(601, MAX_ON_CHIP, 997)]:
-        for centre, dtype in itertools.product((False, True), (np.dtype(BF16), np.dtype(F32))):
-            forward = plans.forward(Card(), width, [dtype] * 2, Results(dtype, dtype), centre=centre)
-            for plan in (forward, plans.backward(Card(), width, [dtype] * 3, centre=centre)):
+        for centre, gated, dtype in itertools.product((False, True), (False, True), (np.dtype(BF16), np.dtype(F32))):
+            forward = plans.forward(card, width, [dtype] * 2, Results(dtype, dtype), centre=centre, gated=gated)
+            for plan in (forward, plans.backward(card, width, [dtype] * 3, centre=centre, gated=gated)):
                 warpgroups = plan.warpgroups * plan.cluster_size
                 assert width % plan.vector_length == 0 and plan.chunk * warpgroups <= width
-                assert plan.cluster_size <= 16 and plan.warpgroups <= 8
+                assert plan.cluster_size <= card.max_cluster_size and plan.warpgroups <= 4
                 assert warpgroups == 1 or (plan.threads_per_row == 128 and plan.rows_per_thread <= 4)
+                assert plan.row_splits == 1 or width > (4096 if gated else 8192)
 
 
 def test_plans_follow_the_card():

@@ -1,0 +1,78 @@
+"""Every kernel family through ptxas, for each generation of cards. Lowering alone does not check inline PTX."""
+
+import dataclasses
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from jaxkern._engines.rows.plan import Plan
+from jaxkern._gpu import card, inline
+from jaxkern._ops.norm.kernels import Norm
+from jaxkern._ops.norm.reference import Operands, Options
+from tests.contract.ops import OPS, every_op
+from tests.support import BF16, F32, is_float
+
+pytestmark = pytest.mark.ptxas
+BY_NAME = {op.name: op for op in OPS}
+# In a warpgroup; unaligned; the widest in one pass with clusters of 1, 8 and 16 blocks; in two passes.
+WIDTHS = {
+    "layer_norm": [1152, 4097, 8192, 16384, 65536, 131072, 262144],
+    "add_rms_norm": [4097, 12288, 98304, 196608],
+    "gated": [1152, 4096, 8192, 32768, 65536, 262144],
+    "softmax": [4097, 16384, 131072, 262144],
+    "softcap": [50257],
+    "argmax": [50257],
+}
+ROWS = jax.ShapeDtypeStruct((2048, 16384), F32)
+
+
+def both_passes(op):
+    def run(*args):
+        results, pullback = jax.vjp(op.call, *args)
+        return results, [g for g, x in zip(pullback(results), args, strict=True) if is_float(x)]
+
+    return run if len(op.kernels) > 1 else op.call
+
+
+@every_op
+@pytest.mark.filterwarnings("ignore:Adam's second moment")
+def test_every_op(assemble, op):
+    if op.narrow and card.named_capability() != "9.0":
+        pytest.skip("the fused products are for compute capability 9.0")
+    assemble(both_passes(op), *op.abstract_inputs(BF16, (8, 1024, 4, 128)))
+
+
+@pytest.mark.parametrize(("name", "width"), [(name, width) for name, widths in WIDTHS.items() for width in widths])
+def test_every_kind_of_plan(assemble, name, width):
+    """float32 takes the most shared memory, and bfloat16 the most columns in a load."""
+    op = BY_NAME[name]
+    for dtype in (BF16, F32) if "norm" in name else (BF16,):
+        assemble(both_passes(op), *op.abstract_inputs(dtype, (2, 1031, width)))
+
+
+def norm_with(plan, x):
+    return Norm(Options(False, 1e-6, 0.0, np.dtype(F32)), plan=plan)("mosaic", Operands(x))
+
+
+def test_bad_ptx_fails(assemble, monkeypatch):
+    ptx = inline.ptx
+    monkeypatch.setattr(inline, "ptx", lambda code, *rest: ptx(f"no.such.instruction; {code}", *rest))
+    with pytest.raises(jax.errors.JaxRuntimeError, match="Pass pipeline failed"):
+        assemble(functools.partial(jk.layer_norm, epsilon=0.125), ROWS)
+
+
+def test_too_much_shared_memory_fails(assemble, monkeypatch):
+    capability = card.named_capability()
+    monkeypatch.setitem(
+        card.KNOWN, capability, dataclasses.replace(card.KNOWN[capability], shared_memory_bytes=1 << 20)
+    )
+    with pytest.raises(ValueError, match="exceeds available shared memory"):
+        assemble(functools.partial(norm_with, Plan(4, 128, warpgroups=2, blocks_per_sm=1, stages=4)), ROWS)
+
+
+def test_heavy_spills_fail(assemble):
+    with pytest.raises(AssertionError, match="spills"):
+        assemble(functools.partial(norm_with, Plan(4, 128, rows_per_thread=4)), ROWS)
