@@ -134,7 +134,7 @@ class Composite(OpWithBackward):
         raise TypeError(f"{type(self).__name__} is no single launch")
 
     def __call__(self, backend: Backend, operands: Any) -> Any:
-        return self.forward(backend, operands, None)[0]
+        return self.reference(operands) if backend == "xla" else self.forward(backend, operands, None)[0]
 
 
 def dtype_obstacle(*dtypes: Any) -> str | None:
