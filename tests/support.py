@@ -1,5 +1,7 @@
 """Inputs, float64 oracles and comparisons. The oracles are the textbook formulas, and share no code with jaxkern."""
 
+import contextlib
+import gc
 import re
 
 import jax
@@ -90,6 +92,17 @@ def assert_matches_oracle(f, oracle, *args, tolerance=None, products=False):
     for got, want, x in zip(gradients, expected_gradients, filter(is_float, args), strict=True):
         assert got.dtype == x.dtype
         assert_close(got, want, tolerance, summed=got.shape != args[0].shape)
+
+
+@contextlib.contextmanager
+def checking_leaks():
+    """JAX's, which collects garbage after every trace. Objects of earlier tests are kept out of that, to save time."""
+    gc.freeze()
+    try:
+        with jax.checking_leaks():
+            yield
+    finally:
+        gc.unfreeze()
 
 
 def cuda_text(f, *args):

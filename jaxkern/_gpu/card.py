@@ -83,7 +83,7 @@ def target_cards() -> tuple[Card, ...]:
     attached = attached_cards()
     if not (capability := named_capability()):
         return attached
-    card = dataclasses.replace(KNOWN[capability], name=f"{ARCH_VARIABLE}={capability}")
+    card = dataclasses.replace(KNOWN[capability], name=f"a card like the {KNOWN[capability].name} ({ARCH_VARIABLE})")
     # Code for an older card may run on the attached one, which it should then fill and must fit.
     if hosts := [each for each in attached if float(each.compute_capability) >= float(capability)]:
         card = dataclasses.replace(_within_limits_of(card, *hosts), multiprocessors=hosts[0].multiprocessors)

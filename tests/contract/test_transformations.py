@@ -209,7 +209,7 @@ def test_checking_modes(op, platform):
     args = op.inputs(shape=(3, 1, 2, 32))  # A shape of its own, so that no trace comes from a cache.
     inputs = args, support.cotangents_for(op.call, args)
     run = support.with_gradients(op.call)
-    with jax.checking_leaks(), jax.enable_checks(), jax.debug_key_reuse():
+    with support.checking_leaks(), jax.enable_checks(), jax.debug_key_reuse():
         want = jax.jit(run)(*inputs)
     with jax.disable_jit():
         op.assert_close(run(*inputs), want, summed=True)
@@ -223,7 +223,7 @@ def test_checking_modes(op, platform):
 @every_op
 def test_building_the_kernels_leaks_no_tracer(op):
     args = op.abstract_inputs(BF16, (3, 1, 1, 32))
-    with jk.use_backend("mosaic"), jax.checking_leaks(), jax.enable_checks():
+    with jk.use_backend("mosaic"), support.checking_leaks(), jax.enable_checks():
         assert support.cuda_kernels(support.with_gradients(op.call), args, jax.eval_shape(op.call, *args))
 
 

@@ -18,7 +18,7 @@ from jax.sharding import AxisType
 import jaxkern as jk
 from jaxkern._gpu import card
 from tests.rewrite.checks import assert_accelerates, assert_agree, both, kernels, reasons
-from tests.support import assert_same_bits, cuda_kernels, cuda_text, kernel_hashes, make_mesh, normal
+from tests.support import assert_same_bits, checking_leaks, cuda_kernels, cuda_text, kernel_hashes, make_mesh, normal
 
 X, SCALE, MATRIX = normal(0, (4, 4, 32)), normal(1, 32), normal(2, (32, 32)) / 6
 LABELS = np.arange(16, dtype=np.int32).reshape(4, 4)
@@ -321,7 +321,7 @@ def test_a_jitted_function_is_compiled_once(caplog):
 
 
 def test_jaxs_checking_modes():
-    with jax.checking_leaks(), jax.enable_checks(), jax.debug_nans():
+    with checking_leaks(), jax.enable_checks(), jax.debug_nans():
         assert_agree(*both(scanned(model), *ARGS), 1e-5)
 
 

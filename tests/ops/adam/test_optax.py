@@ -272,7 +272,7 @@ def test_a_step_with_every_option_exports_and_passes_jaxs_checks():
         return optim.step(tx, params, tx.init(params), params)[0]
 
     specs = jax.export.symbolic_args_specs(params, ["n, 2", "2"])
-    with jax.checking_leaks():
+    with support.checking_leaks():
         want = jax.jit(step)(params)
     assert_close(jax.export.export(jax.jit(step), platforms=["cpu", "cuda"])(specs).call(params), want)
     with jax.debug_nans(), jax.debug_infs(), jax.numpy_dtype_promotion("strict"):
