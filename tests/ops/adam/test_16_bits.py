@@ -153,3 +153,21 @@ def test_injected_betas_that_round_to_one_name_the_way_out():
         jax.jit(tx.init)(params)
     tx = optax.inject_hyperparams(optim.adamw, hyperparam_dtype=F32)(0.5, stochastic_rounding=True, weight_decay=0)
     np.testing.assert_allclose(steps(tx, params, [1.0])[0].astype(F32), 0.5, rtol=1e-2)
+
+
+@RECIPES
+@pytest.mark.parametrize(
+    "wrap",
+    [
+        lambda tx: optax.apply_if_finite(tx, 1),
+        lambda tx: optax.conditionally_mask(tx, lambda step: step == 0),
+        lambda tx: optax.conditionally_transform(tx, lambda step: step == 0),
+    ],
+    ids=["apply_if_finite", "conditionally_mask", "conditionally_transform"],
+)
+def test_conditional_wrappers_take_float32_gradients(recipe, wrap):
+    params, grads = jnp.ones(256, BF16), jnp.linspace(-1, 1, 256)
+    adam = optim.adam(0.01, **recipe)
+    wrapped, plain = (optim.step(tx, grads, tx.init(params), params)[0] for tx in (wrap(adam), adam))
+    assert (wrapped != params).all()
+    assert_same_bits(wrapped, plain)
