@@ -89,7 +89,7 @@ def test_every_build_of_a_model_computes_the_same(kind, options):
             {"rms_norm": 1, "add_rms_norm": 4, "apply_rope": 4, "gated_mlp": 2, "linear_cross_entropy": 1},
         ),
         ("GPT-2 124M", {"add_layer_norm": 4, "layer_norm": 1, "mlp": 2, "linear_cross_entropy": 1}),
-        ("DiT", {"mlp": 2}),
+        ("DiT", {"layer_norm": 1, "add_layer_norm": 4, "mlp": 2}),
     ],
 )
 def test_what_accelerate_finds_in_the_ordinary_models(name, expected):

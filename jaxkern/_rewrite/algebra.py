@@ -64,7 +64,11 @@ class RowAlgebra(abc.ABC):
 
     @abc.abstractmethod
     def foreign(self, source: Value, per_row: bool) -> Polynomial:
-        """An operand that is neither known nor a number. `source` has one entry a row, one a column, or just one."""
+        """An operand that is neither known nor a number. `source` has just one entry, one a row, or as `takes`."""
+
+    def takes(self, axes: tuple[int, ...], result: Value) -> bool:
+        """Whether an operand may vary along these axes of `result`, the last among them. One entry a column will do."""
+        return axes == long_axes(result.shape)[-1:]
 
     def power(self, base: Polynomial, exponent: float) -> Polynomial:
         if base.number and (base.number > 0 or exponent == int(exponent)) and abs(exponent) <= 4:
@@ -130,7 +134,7 @@ class RowAlgebra(abc.ABC):
         if (number := self.number(value)) is not None:
             return polynomial(number)
         source, axes = unbroadcast(value)
-        if axes in ((), row_axes) or (full and axes == every[-1:]):
+        if axes in ((), row_axes) or (full and self.takes(axes, result)):
             return self.foreign(source, per_row=axes in ((), row_axes))
         raise Mismatch(f"an intermediate is combined with an array of shape {source.shape}")
 
@@ -157,15 +161,18 @@ class RowAlgebra(abc.ABC):
     def fits(self, value: Value) -> bool:
         return self.is_full(value) or value.size == self.rows
 
-    def leaks(self, results: Iterable[Value]) -> Node | None:
-        """A node that needs one of the intermediates of `results`, so that replacing them would not remove it."""
+    def leaks(self, results: Iterable[Value], *, with_x: bool = False) -> Node | None:
+        """A node that needs one of the intermediates of `results`, so that replacing them would not remove it.
+
+        `with_x` counts x as one, for a replacement that takes in what makes x.
+        """
         ends = set(results)
         inside, pending = set(), list(ends)
         while pending:
             node = pending.pop().node
             if node and node not in inside:
                 inside.add(node)
-                pending += [x for x in node.inputs if x in self.known and not self.known[x].equals(X)]
+                pending += [x for x in node.inputs if x in self.known and (with_x or not self.known[x].equals(X))]
         intermediates = (value for value in self.known if value.node in inside and value not in ends)
         return next((user for value in intermediates for user in value.users if user not in inside), None)
 

@@ -13,10 +13,12 @@ from jaxkern._rewrite import facts, graph
 from jaxkern._rewrite.nodes import Facts, Mismatch, NearMiss, Node, Recomputed, Value
 from jaxkern._rewrite.patterns import (
     activation,
+    gate,
     linear_loss,
     logits,
     loss,
     mlp,
+    modulation,
     norm,
     norm_rope,
     packed,
@@ -29,7 +31,7 @@ from jaxkern._rewrite.patterns import (
 
 # Those that find an op in plain jnp come before those that fuse around one.
 FINDERS = (norm, loss, mlp, packed, rope)
-PATTERNS = (*FINDERS, residual, norm_rope, skip, linear_loss, logits, activation, siblings, stacked)
+PATTERNS = (*FINDERS, modulation, residual, gate, norm_rope, skip, linear_loss, logits, activation, siblings, stacked)
 _INTERPRETED = 'backend "interpret" cannot run under jax.checkpoint'
 _DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
 

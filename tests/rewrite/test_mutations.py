@@ -63,6 +63,16 @@ def layer_norm(m, x, other, scale):
     return m(m(m(m.pick(total, x) - mean) / m(jnp.sqrt(m(spread + 0.1)))) * scale + m(scale)), total
 
 
+def adaln(m, x, other, scale):
+    def for_examples(i):
+        rows = m(other[i])
+        return m(m.pick(rows[:, None], rows[None], rows[..., None], rows[:, :1, None], rows.T[:, None]))
+
+    total = m(x + m(for_examples(0) * other))
+    y = m.random.choice([jk.layer_norm, lambda x, scale: jax.nn.standardize(x) * scale])(total, scale)
+    return m(m(m(y) * m(m.pick(1, 0) + for_examples(1))) + for_examples(2)), total
+
+
 def loss(m, x, other, scale):
     logits = m(m.pick(3, 2) * m(jnp.tanh(m(m(x) / m.pick(3, 2)))))
     shifted = m(logits - m(lax.stop_gradient(logits.max(m.pick(-1, 0), keepdims=True))))
@@ -112,7 +122,7 @@ def check(pattern, seed, rate):
     return "tied" in changes(jk.accelerate(f), *args) if pattern is tied else bool(kernels(jk.accelerate(f), *args))
 
 
-@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, loss, rope, tied, mlp])
+@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, adaln, loss, rope, tied, mlp])
 def test_mutants_keep_their_meaning(pattern):
     assert check(pattern, 0, rate=0)
     found = [check(pattern, seed, rate=0.12) for seed in range(24)]

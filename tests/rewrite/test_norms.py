@@ -128,7 +128,6 @@ NEAR_MISSES = {
     "epsilon is not a constant": lambda x: x * lax.rsqrt(mean(x * x) + abs(x[0, 0, 0])),
     "does not divide the input": lambda x: x * lax.rsqrt(x.var(-1, keepdims=True) + EPS),
     "not simply its mean": lambda x: rms(x - lax.stop_gradient(mean(x))),
-    "scaled for each example": lambda x: standard(x) * (1 + x[:, :1]) + x[:, 1:2],
 }
 
 

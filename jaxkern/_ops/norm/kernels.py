@@ -4,6 +4,7 @@ import dataclasses
 
 import jax.numpy as jnp
 
+from jaxkern._core import partition
 from jaxkern._core.backend import Backend
 from jaxkern._core.op import Kernel, OpWithBackward, dtype_obstacle
 from jaxkern._core.signature import Signature
@@ -56,8 +57,9 @@ class Norm(OpWithBackward):
         written = dtypes._replace(
             residual=dtypes.residual if twice else None, gate=None if saved.gated is None else dtypes.gate
         )
-        operands = saved._replace(dy=cotangents.y, dtotal=cotangents.total)
-        gradients = NormBackward(self.options, written)(backend, operands)
+        kernel, operands = NormBackward(self.options, written), saved._replace(dy=cotangents.y, dtotal=cotangents.total)
+        # `jax.vjp` takes a cotangent of any sharding, and the bias's gradient would get that one's.
+        gradients = kernel(backend, partition.shard_alike(kernel.signature_for(operands), operands))
         return gradients if twice else gradients._replace(residual=gradients.x)
 
 

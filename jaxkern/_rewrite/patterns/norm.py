@@ -1,7 +1,7 @@
 """RMSNorm and LayerNorm in plain jnp. The search starts at a root of a sum."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,7 +9,8 @@ import jax.numpy as jnp
 from jaxkern._ops.norm.kernels import Norm
 from jaxkern._ops.norm.reference import checked
 from jaxkern._rewrite import facts
-from jaxkern._rewrite.algebra import Quantity, RowAlgebra, X, also_used, is_row_product
+from jaxkern._rewrite.affine import Affine, AffineAlgebra
+from jaxkern._rewrite.algebra import Quantity, X, is_row_product
 from jaxkern._rewrite.graph import Graph, kernel
 from jaxkern._rewrite.nodes import (
     ELEMENTWISE,
@@ -18,17 +19,20 @@ from jaxkern._rewrite.nodes import (
     NearMiss,
     Node,
     Value,
-    is_cast,
     long_axes,
     readers,
     unbroadcast,
     unwidened,
 )
-from jaxkern._rewrite.polynomial import ONE, ZERO, Polynomial
+from jaxkern._rewrite.polynomial import ZERO, Polynomial
 
 MEAN, MEAN_SQUARE = (Polynomial.of(Quantity(name, per_row=True)) for name in ("mean", "mean square"))
 SPREADS = {False: MEAN_SQUARE, True: MEAN_SQUARE - MEAN * MEAN}  # Without and with centring.
 _OTHER_ROOT = "the root is not of a mean square or a variance, plus epsilon"
+_MODULATED_APART = (
+    "its result is scaled for each example more than once, or along other axes than the leading ones. "
+    "XLA fuses that with the norm; a kernel takes one scale, such as (B, 1, D) for x of shape (B, T, D)"
+)
 
 
 class Spread(NamedTuple):
@@ -38,23 +42,11 @@ class Spread(NamedTuple):
     epsilon: float
 
 
-class NormAlgebra(RowAlgebra):
+class NormAlgebra(AffineAlgebra):
     def row_sum(self, product: Polynomial) -> Polynomial:
         if product not in (X, X * X):
             raise Mismatch("the sum is not of the input or its square")
         return (MEAN if product == X else MEAN_SQUARE) * self.width
-
-    def foreign(self, source: Value, per_row: bool) -> Polynomial:
-        if per_row and source.size > 1:
-            raise Mismatch("each row is combined with a number from elsewhere")
-        # The kernel reads a parameter in its own dtype, and adds a constant to it.
-        while is_cast(node := source.node) and node:
-            source = unbroadcast(node.inputs[0])[0]
-        if node := source.made_by("add"):
-            for inner, other in (node.inputs, node.inputs[::-1]):
-                if (offset := self.number(other)) is not None:
-                    return self.foreign(unbroadcast(inner)[0], per_row=False) + offset
-        return self.operand(source, per_row=False)
 
     def power(self, base: Polynomial, exponent: float) -> Polynomial:
         if base.number is not None or (exponent in (1, 2) and not _spreads(base)):
@@ -101,24 +93,15 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
     try:
         if spread is None:
             raise Mismatch(next((why for node, why in algebra.failures.items() if node in path), _OTHER_ROOT))
-        results, scale, bias = _results(algebra, spread)
-        if all(_modulates(user) for value in results for user in readers(value)):
-            raise Mismatch(
-                "its result is scaled for each example, which XLA fuses with the norm; "
-                "to fuse both in the kernel, pass the scale to jaxkern's norm yourself"
-            )
-        operands = algebra.operands_of([scale, bias])
-        offset = scale.constant_term if (scale - scale.constant_term).quantity else 0.0
-
-        def vector(form: Polynomial, arrays: list[jax.Array]) -> jax.Array:
-            flat = dict(zip(operands, map(jnp.ravel, arrays), strict=True))
-            wide = {key: array.astype(jnp.promote_types(array.dtype, "float32")) for key, array in flat.items()}
-            return jnp.broadcast_to(flat[form.quantity] if form.quantity else form.evaluate(wide), x.shape[-1:])
+        results, affine = _results(algebra, spread)
+        if not algebra.is_modulated(affine) and all(_modulates(user) for value in results for user in readers(value)):
+            raise Mismatch(_MODULATED_APART)
+        operands = algebra.operands_of(affine)
+        shape = algebra.shape_for(operands.values())
 
         def replacement(x: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
-            params = [None if scale.equals(1) else vector(scale - offset, arrays)]
-            params += [None if bias.equals(0) else vector(bias, arrays)]
-            options, given = checked(x, *params, **spread._asdict(), scale_offset=offset, dtype=results[0].dtype)
+            arguments = affine.arguments(dict(zip(operands, arrays, strict=True)), shape)
+            options, given = checked(x.reshape(shape), **arguments, **spread._asdict(), dtype=results[0].dtype)
             return [kernel(Norm(options), name, given).y] * len(results)
 
         graph.replace(results, replacement, unwidened(x), list(operands.values()), at=root)
@@ -126,16 +109,10 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
         raise NearMiss(name, str(mismatch)) from None
 
 
-def _results(algebra: NormAlgebra, spread: Spread) -> tuple[list[Value], Polynomial, Polynomial]:
+def _results(algebra: NormAlgebra, spread: Spread) -> tuple[list[Value], Affine]:
     """The last values that are `normalised * scale + bias` and leave no intermediate behind, with scale and bias."""
-    normalised = (X - MEAN if spread.centre else X) * Polynomial.of(Quantity("spread", True, spread), -0.5)
-    leading = X * Polynomial.of(Quantity("spread", True, spread), -0.5)
-    forms = {}
-    for value, form in algebra.known.items():
-        groups = form.grouped(lambda quantity: quantity.name != "operand")
-        scale, bias = groups.get(leading, ZERO), groups.get(ONE, ZERO)
-        if value.shape == algebra.x.shape and scale.terms and form.equals(normalised * scale + bias):
-            forms[value] = scale, bias
+    inverse_root = Polynomial.of(Quantity("spread", True, spread), -0.5)
+    forms = algebra.affine_forms((X - MEAN if spread.centre else X) * inverse_root, leading=X * inverse_root)
     if not forms:
         stopped = (node for node in algebra.failures if node.name != "end")
         after = (
@@ -148,18 +125,7 @@ def _results(algebra: NormAlgebra, spread: Spread) -> tuple[list[Value], Polynom
         raise Mismatch(f"the sum of squares is not divided by the row's length, {algebra.width}")
     if not spread.centre and (node := unwidened(algebra.x).made_by("sub")) and node.inputs[1].shape[-1:] == (1,):
         raise Mismatch("what is subtracted from each row is not simply its mean")
-    leak: Any = None
-    for last in (value for value in reversed(forms) if unwidened(value) is value):
-        results = [value for value in forms if forms[value] == forms[last] and value.aval == last.aval]
-        results = [value for value in results if not _derives(value, results)]
-        if not (leak := algebra.leaks(results)):
-            return results, *forms[last]
-    raise Mismatch(also_used(leak))
-
-
-def _derives(value: Value, others: list[Value]) -> bool:
-    """Whether `value` only leads, through casts, to others."""
-    return all(is_cast(user) and (user.output in others or _derives(user.output, others)) for user in value.users)
+    return algebra.last_of(forms)
 
 
 def _as_power_of_spread(form: Polynomial) -> tuple[float, Spread, float]:

@@ -1,0 +1,141 @@
+"""The scale and bias that a program applies to normalised rows: vectors, or one vector for each example."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._rewrite.algebra import Quantity, RowAlgebra, also_used
+from jaxkern._rewrite.nodes import Mismatch, Value, is_cast, long_axes, unbroadcast, unwidened
+from jaxkern._rewrite.polynomial import ONE, ZERO, Polynomial
+
+
+class Affine(NamedTuple):
+    """`normalised * scale + bias`. Both are polynomials in operands."""
+
+    scale: Polynomial
+    bias: Polynomial
+
+    def arguments(self, arrays: dict[Quantity, jax.Array], shape: tuple[int, ...]) -> dict[str, Any]:
+        """A norm's `scale`, `bias` and `scale_offset`, given the operands' arrays and the shape of its x."""
+        given = {quantity: as_parameter(array, shape) for quantity, array in arrays.items()}
+        wide = {quantity: array.astype(jnp.promote_types(array.dtype, "float32")) for quantity, array in given.items()}
+
+        def evaluated(form: Polynomial) -> jax.Array:
+            array = given[form.quantity] if form.quantity else form.evaluate(wide)
+            return jnp.broadcast_to(array, (*jnp.shape(array)[:-1], shape[-1]))
+
+        scale, bias = self
+        offset = scale.constant_term if (scale - scale.constant_term).quantity else 0.0
+        return {
+            "scale": None if scale.equals(1) else evaluated(scale - offset),
+            "bias": None if bias.equals(0) else evaluated(bias),
+            "scale_offset": offset,
+        }
+
+
+class AffineAlgebra(RowAlgebra):
+    """Its operands are what a norm takes as parameters."""
+
+    def row_sum(self, product: Polynomial) -> Polynomial:
+        raise Mismatch("the normalised rows are summed")
+
+    def takes(self, axes: tuple[int, ...], result: Value) -> bool:
+        return is_parameter(axes, result.shape)
+
+    def foreign(self, source: Value, per_row: bool) -> Polynomial:
+        if per_row and source.size > 1:
+            raise Mismatch("each row is combined with a number from elsewhere")
+        inner, offset = self._without_offset(source)
+        if inner is source:
+            return self.operand(source, per_row=False)
+        return self.foreign(_unrepeated(inner), per_row=False) + offset
+
+    def argument(self, value: Value, result: Value) -> Polynomial:
+        if value not in self.known and self.is_full(value):  # A parameter may be repeated before anything else.
+            inner, offset = self._without_offset(value)
+            return super().argument(inner, result) + offset
+        return super().argument(value, result)
+
+    def _without_offset(self, value: Value) -> tuple[Value, float]:
+        """The value before casts and added constants, and the sum of those. The kernel does both itself, in float32."""
+        node = value.node
+        if node and is_cast(node):
+            return self._without_offset(node.inputs[0])
+        for inner, other in (node.inputs, node.inputs[::-1]) if node and node.name == "add" else ():
+            if (number := self.number(other)) is not None and inner.shape == value.shape:
+                inner, offset = self._without_offset(inner)
+                return inner, offset + number
+        return value, 0.0
+
+    def is_modulated(self, affine: Affine) -> bool:
+        """Whether it differs between examples."""
+        return any(value.size > self.width for value in self.operands_of(affine).values())
+
+    def affine_forms(self, normalised: Polynomial, leading: Polynomial) -> dict[Value, Affine]:
+        """The values that scale and shift `normalised`, of which `leading` is a term with coefficient 1."""
+        forms = {}
+        for value, form in self.known.items():
+            groups = form.grouped(lambda quantity: quantity.name != "operand")
+            affine = Affine(scale=groups.get(leading, ZERO), bias=groups.get(ONE, ZERO))
+            # Rows may have to be regrouped to tell the examples apart.
+            fits = value.shape == self.x.shape or (self.is_full(value) and self.is_modulated(affine))
+            if fits and affine.scale.terms and form.equals(normalised * affine.scale + affine.bias):
+                forms[value] = affine
+        return forms
+
+    def last_of(self, forms: dict[Value, Affine]) -> tuple[list[Value], Affine]:
+        """The last values of one form that leave no intermediate behind."""
+        leak: Any = None
+        for last in (value for value in reversed(forms) if unwidened(value) is value):
+            results = [value for value in forms if forms[value] == forms[last] and value.aval == last.aval]
+            results = [value for value in results if not _derives(value, results)]
+            if not (leak := self.leaks(results)):
+                return results, forms[last]
+        raise Mismatch(also_used(leak))
+
+    def shape_for(self, parameters: Iterable[Value]) -> tuple[int, ...]:
+        return shape_for([value.shape for value in self.known if self.is_full(value)], parameters)
+
+
+def is_parameter(axes: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+    """Whether an operand that varies along these axes is one vector for all rows, or one for each example.
+
+    An operand as large as the array is neither. XLA can fuse what makes it into its reader, and a kernel cannot.
+    """
+    every = long_axes(shape)
+    leading = axes[:-1] == every[: len(axes) - 1] and (len(axes) == 1 or (axes != every and 0 not in shape))
+    return axes[-1:] == (len(shape) - 1,) and leading
+
+
+def shape_for(shapes: Sequence[tuple[int, ...]], parameters: Iterable[Value]) -> tuple[int, ...]:
+    """The first of several groupings of the same rows whose leading axes are the examples of every parameter."""
+    sizes = {value.size for value in parameters}
+    for shape in shapes:
+        if all(_example_axes(size, shape) is not None for size in sizes):
+            return shape
+    raise Mismatch("its parameters divide the rows into examples in different ways")
+
+
+def as_parameter(array: jax.Array, shape: tuple[int, ...]) -> jax.Array:
+    """The array as a norm takes it for x of this shape, which comes from `shape_for`. A single number stays one."""
+    if not (axes := _example_axes(array.size, shape)):
+        return jnp.ravel(array)
+    return array.reshape(*shape[:axes], *[1] * (len(shape) - 1 - axes), shape[-1])
+
+
+def _example_axes(size: int, shape: tuple[int, ...]) -> int | None:
+    return next((n for n in range(len(shape)) if size in (1, math.prod(shape[:n]) * shape[-1])), None)
+
+
+def _unrepeated(parameter: Value) -> Value:
+    """What it is broadcast from, if that is still a parameter or one number."""
+    (source, axes), every = unbroadcast(parameter), long_axes(parameter.shape)
+    return source if not axes or axes == (*every[: len(axes) - 1], every[-1]) else parameter
+
+
+def _derives(value: Value, others: list[Value]) -> bool:
+    """Whether `value` only leads, through casts, to others."""
+    return all(is_cast(user) and (user.output in others or _derives(user.output, others)) for user in value.users)
