@@ -26,6 +26,19 @@ def changes(f, *args):
     return " | ".join(entry.reason for entry in jk.explain(f, *args).changes)
 
 
+def passes_outside(f, *args):
+    """The arithmetic on arrays as large as the first argument that `accelerate` leaves beside the kernels."""
+
+    def names(jaxpr):
+        for eqn in jaxpr.eqns:
+            if eqn.primitive.name == "jit":
+                yield from names(eqn.params["jaxpr"])
+            elif eqn.primitive.name in ("mul", "add") and eqn.outvars[0].aval.size == args[0].size:
+                yield eqn.primitive.name
+
+    return list(names(jax.make_jaxpr(jk.accelerate(f))(*args)))
+
+
 def both(f, *args):
     """Values and gradients, with `accelerate` and without."""
     cotangents = cotangents_for(f, args)

@@ -11,26 +11,13 @@ from jax.sharding import PartitionSpec as P
 
 import jaxkern as jk
 import jaxkern.linen
-from tests.rewrite.checks import assert_accelerates, assert_left_alone
+from tests.rewrite.checks import assert_accelerates, assert_left_alone, passes_outside
 from tests.rewrite.test_norms import EPS, mean, rms, standard
 from tests.support import BF16, F32, cuda_kernels, normal
 
 X, BRANCH = normal(0, (2, 4, 64)) + 0.5, normal(1, (2, 4, 64))
 SCALE, SHIFT, GATE = (normal(seed, (2, 1, 64)) for seed in (2, 3, 4))
 VECTOR = normal(5, 64)
-
-
-def passes_outside(f, *args):
-    """The arithmetic on arrays as large as the first argument that `accelerate` leaves beside the kernels."""
-
-    def names(jaxpr):
-        for eqn in jaxpr.eqns:
-            if eqn.primitive.name == "jit":
-                yield from names(eqn.params["jaxpr"])
-            elif eqn.primitive.name in ("mul", "add") and eqn.outvars[0].aval.size == args[0].size:
-                yield eqn.primitive.name
-
-    return list(names(jax.make_jaxpr(jk.accelerate(f))(*args)))
 
 
 def assert_fuses(f, *args, into, leaving=()):

@@ -10,7 +10,7 @@ import pytest
 from jax import lax
 
 import jaxkern as jk
-from tests.rewrite.checks import assert_agree, both, changes, kernels
+from tests.rewrite.checks import assert_agree, both, changes, kernels, passes_outside
 from tests.support import BF16, normal
 
 N = 8  # Every axis has this length, so that one can be taken for another.
@@ -119,6 +119,8 @@ def check(pattern, seed, rate):
     except (IndexError, TypeError, ValueError):  # The changes left shapes that do not fit.
         return False
     assert_agree(*both(f, *args), 1.6e-2 if pattern in (tied, mlp) else 2e-5)  # Those two compute in bfloat16.
+    if pattern is adaln:  # Its norm is found even where the gate or the modulation is not.
+        return not passes_outside(f, *args)
     return "tied" in changes(jk.accelerate(f), *args) if pattern is tied else bool(kernels(jk.accelerate(f), *args))
 
 
