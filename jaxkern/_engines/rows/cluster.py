@@ -165,7 +165,8 @@ class ClusterReduction:
                 f"setp.lt.u32 p, lane, {self.cluster.blocks};",
                 "@p mapa.shared::cluster.u32 mine, mine, lane; @p mapa.shared::cluster.u32 peer, bar, lane;",
                 *(f"@p {post} [mine+{4 * warps * i}], v{i}, [peer];" for i in sums),
-                f"WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [bar], {parity}; @!p bra WAIT;",
+                # The default scope is the block's, which does not order loads after the stores of other blocks.
+                f"WAIT: mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [bar], {parity}; @!p bra WAIT;",
             ]
         code += [f"and.b32 lane, lane, {min(warps, WARP) - 1}; mad.lo.u32 box, lane, 4, box;"]
         for i in sums:
