@@ -6,7 +6,6 @@ when all have finished do they take turns at timing.
 
 import collections
 import contextlib
-import dataclasses
 import importlib.metadata
 import itertools
 import math
@@ -24,29 +23,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
-from benchmarks.case import OURS, Case, Contender, in_jax, random
+from benchmarks.case import OURS, Case, Contender
+from benchmarks.copy_speed import Copy
 
 _REPEATS, _SMALL_REPEATS, _SMALL_BYTES = 15, 201, 5e7
 _LARGE_WORKERS = 4
 _PEER_TOLERANCE = 2e-2
-
-
-@dataclasses.dataclass(frozen=True)
-class Copy(Case):
-    """The yardstick: `x + 1` on 256 MiB of float32."""
-
-    op = "copy"
-    label = "x + 1"
-    bytes = 2 << 28
-
-    def inputs(self) -> Any:
-        return [random(0, (1 << 26,), jnp.float32)]
-
-    def expected(self, inputs: Any) -> Sequence[jax.Array]:
-        return [inputs[0] + 1]
-
-    def contenders(self) -> dict[str, Contender]:
-        return {"XLA": in_jax(lambda x: [x + 1])}
 
 
 def share_gpu() -> bool:
@@ -72,8 +54,9 @@ def run(cases: Sequence[Case], jobs: int, seconds: float = math.inf) -> Iterator
     results = itertools.chain(
         _run_pool([Copy(), *small], jobs, time.time() + seconds), _run_pool(large, min(jobs, _LARGE_WORKERS), math.inf)
     )
-    _, copy = next(results)
-    header, measured = machine() | {"copy_gb_per_s": round(Copy.bytes / copy["XLA"]["us"] / 1e3, 1)}, {}
+    _, copies = next(results)
+    speeds = {name: round(Copy.bytes / each["us"] / 1e3, 1) for name, each in copies.items() if "us" in each}
+    header, measured = machine() | {"copy_gb_per_s": max(speeds.values()), "copies_gb_per_s": speeds}, {}
     for case, contenders in results:
         row = {"op": case.op, "label": case.label, "bytes": case.bytes, "contenders": contenders}
         measured[case.op, case.label] = row

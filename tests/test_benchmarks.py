@@ -11,7 +11,7 @@ import optax
 import pytest
 
 import jaxkern as jk
-from benchmarks import by_hand, case, harness, modulated, ordinary, products, rope, steps, sweep, train_step
+from benchmarks import by_hand, case, copy_speed, harness, modulated, ordinary, products, rope, steps, sweep, train_step
 from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, normal
 
@@ -157,3 +157,9 @@ def test_a_contender_with_a_wrong_result_gets_no_time():
 def test_a_worker_can_return_more_than_a_pipe_holds():
     (results,) = harness.in_turns(products.prepare, [(products.Job("mlp", 128, 64, 80), "JAX")])
     assert sum(each.nbytes for each in results[case.OURS]["samples"]) > 1 << 16
+
+
+def test_the_yardsticks_kernel_adds_one(kernel):
+    x = np.arange(2048, dtype=np.float32)
+    add_one = functools.partial(copy_speed.add_one, chunk_size=1024, interpret=kernel == "interpret")
+    np.testing.assert_array_equal(jax.jit(add_one)(x), [x + 1])
