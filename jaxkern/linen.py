@@ -14,7 +14,7 @@ from flax.linen.dtypes import canonicalize_dtype
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from jaxkern._ops.adam.transformation import step_with
+from jaxkern._ops.adam.one_pass import step_with
 from jaxkern._ops.norm import layers
 from jaxkern._ops.rope.api import rope
 from jaxkern._ops.rope.config import RopeConfig

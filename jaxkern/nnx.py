@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxkern._ops.adam.transformation import OnePassUpdate, step_with
+from jaxkern._ops.adam.one_pass import OnePassUpdate, step_with
 from jaxkern._ops.norm import layers
 from jaxkern._ops.rope.api import rope
 from jaxkern._ops.rope.config import RopeConfig

@@ -59,12 +59,12 @@ def assemble(monkeypatch, capfd):
     card = KNOWN[capability]
     sharding = jax.sharding.SingleDeviceSharding(absent_device(card))
 
-    def assemble(f, *shapes):
+    def assemble(f, *shapes, **jit):
         shapes = jax.tree.map(lambda x: x.update(sharding=sharding), shapes)
         with jk.use_backend("mosaic"), artificial_shared_memory_limit(card.shared_memory_bytes):
-            lowered = jax.jit(lambda *args: f(*args)).lower(*shapes)
+            lowered = jax.jit(lambda *args: f(*args), **jit).lower(*shapes)
         kernels = support.kernel_hashes(lowered.as_text())
-        lowered.compile({"xla_gpu_cuda_data_dir": str(cuda)})
+        compiled = lowered.compile({"xla_gpu_cuda_data_dir": str(cuda)})
         log = capfd.readouterr().out
         reports = re.findall(r"entry function '(\w+)' for 'sm_(\d+).*?(\d+) bytes spill stores", log, re.DOTALL)
         assert kernels and len(reports) >= len(kernels - _assembled), "ptxas did not report on every kernel"
@@ -72,6 +72,7 @@ def assemble(monkeypatch, capfd):
         for name, arch, spilled in reports:
             assert arch == capability.replace(".", "")
             assert int(spilled) <= MAX_SPILLED_BYTES, f"{name} spills {spilled} bytes a thread"
+        return compiled
 
     return assemble
 

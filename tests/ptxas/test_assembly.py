@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern import optim
 from jaxkern._engines.rows.plan import Plan
 from jaxkern._gpu import card, inline
 from jaxkern._ops.norm.kernels import Norm
@@ -51,6 +52,14 @@ def test_every_kind_of_plan(assemble, name, width):
     op = BY_NAME[name]
     for dtype in (BF16, F32) if "norm" in name else (BF16,):
         assemble(both_passes(op), *op.abstract_inputs(dtype, (2, 1031, width)))
+
+
+@pytest.mark.parametrize("wrap", [optim.apply_if_finite, optim.MultiSteps])
+def test_a_wrapped_step_works_in_place(assemble, wrap):
+    tx, params = wrap(optim.adamw(0.1, max_grad_norm=1.0), 4), [ROWS, jax.ShapeDtypeStruct((1024,), F32)]
+    args = params, jax.eval_shape(tx.init, params), params
+    step = assemble(lambda params, state, grads: optim.step(tx, grads, state, params), *args, donate_argnums=(0, 1))
+    assert step.memory_analysis().temp_size_in_bytes < ROWS.size
 
 
 def norm_with(plan, x):

@@ -92,12 +92,14 @@ def adam_entry(tx, kind=jaxkern.linen.TrainState, **jit):
     ("wrap", "name"),
     [
         (optax.chain, "optax.chain"),
-        (functools.partial(optax.masked, mask={"scale": True}), "optax.masked"),
-        (functools.partial(optax.MultiSteps, every_k_schedule=2), "optax.MultiSteps"),
-        (functools.partial(optax.apply_if_finite, max_consecutive_errors=2), "optax.apply_if_finite"),
-        (lambda tx: optax.partition({"all": tx}, {"scale": "all"}), "optax.partition"),
-        (lambda _: optax.inject_hyperparams(optim.adamw)(0.1), "optax.inject_hyperparams"),
+        (functools.partial(optax.masked, mask={"scale": True}), "use jaxkern.optim.masked"),
+        (functools.partial(optax.MultiSteps, every_k_schedule=2), "use jaxkern.optim.MultiSteps"),
+        (functools.partial(optax.apply_if_finite, max_consecutive_errors=2), "use jaxkern.optim.apply_if_finite"),
+        (lambda tx: optax.partition({"all": tx}, {"scale": "all"}), "use jaxkern.optim.partition"),
+        (lambda _: optax.inject_hyperparams(optim.adamw)(0.1), "use jaxkern.optim.inject_hyperparams"),
         (lambda tx: optim.chain(tx, optax.scale(0.5)), "last link"),
+        (lambda tx: optim.partition({"all": optax.chain(tx)}, {"scale": "all"}), "use jaxkern.optim.chain"),
+        (lambda tx: optax.flatten(tx), "optax.flatten; jaxkern.optim has no such wrapper"),
     ],
 )
 def test_the_wrapper_that_costs_the_one_pass_path_is_named(wrap, name):
@@ -105,12 +107,14 @@ def test_the_wrapper_that_costs_the_one_pass_path_is_named(wrap, name):
     assert not entry.kernel and "one-pass" in entry.reason and name in entry.reason
 
 
-def test_flaxs_train_state_is_named():
-    assert "flax's TrainState" in adam_entry(optim.adamw(0.1), train_state.TrainState).reason
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optim.masked(tx, True), lambda tx: optim.MultiSteps(tx, 2)])
+def test_flaxs_train_state_is_named(wrap):
+    assert "flax's TrainState" in adam_entry(wrap(optim.adamw(0.1)), train_state.TrainState).reason
 
 
-def test_state_that_is_not_donated():
-    tx = optim.chain(optax.clip_by_global_norm(1.0), optim.adamw(0.1))
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optim.MultiSteps(tx, 2)])
+def test_state_that_is_not_donated(wrap):
+    tx = wrap(optim.chain(optax.clip_by_global_norm(1.0), optim.adamw(0.1)))
     kept, donated = adam_entry(tx), adam_entry(tx, donate_argnums=0)
     assert kept.kernel and "not donated" in kept.reason
     assert donated.kernel and not donated.reason

@@ -1,17 +1,14 @@
 """The public optimizers."""
 
-import functools
-from collections.abc import Mapping
 from typing import Any
 
-import jax
 import optax
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.backend import Backend
-from jaxkern._ops.adam import chains, clipping
 from jaxkern._ops.adam.host import HostAdam
-from jaxkern._ops.adam.transformation import Adam, OnePassUpdate, as_optax, is_scaled, step_with
+from jaxkern._ops.adam.one_pass import step_with
+from jaxkern._ops.adam.transformation import Adam, as_optax
 
 
 def scale_by_adam(
@@ -147,47 +144,6 @@ def cpu_adamw(
     ([0.5, 0.5], 'pinned_host')
     """
     return as_optax(HostAdam(**locals()))
-
-
-def chain(*args: optax.GradientTransformation) -> optax.GradientTransformationExtraArgs:
-    """`optax.chain`, which keeps `step`'s one-pass path if the last link has one.
-
-    An `optax.clip_by_global_norm` just before our Adam becomes part of that pass.
-
-    >>> import jax.numpy as jnp, optax, jaxkern.optim
-    >>> tx = jaxkern.optim.chain(optax.add_decayed_weights(0.1), jaxkern.optim.adam(0.5))  # L2 decay
-    >>> params = jnp.ones(2)
-    >>> jaxkern.optim.step(tx, jnp.zeros(2), tx.init(params), params)[0].round(3).tolist()
-    [0.5, 0.5]
-    """
-    whole = optax.chain(*args)
-    last = args[-1].update
-    if not isinstance(last, OnePassUpdate):
-        return whole
-    limit = clipping.limit_of(args[-2]) if last.adam and len(args) > 1 else None
-
-    links = [optax.with_extra_args_support(link).update for link in args]
-
-    def one_pass(grads: Any, state: Any, params: Any, *, apply: bool, extra_args: Mapping[str, Any]) -> tuple[Any, Any]:
-        if len(state) != len(args):
-            raise ValueError(f"opt_state must have one part for each of the {len(args)} links; got {len(state)}")
-        loss_scale, new_state, pairs = extra_args.get("loss_scale"), list(state), list(zip(links, state, strict=True))
-
-        def around(i: int) -> chains.Chain:
-            return chains.Chain(pairs[:i], pairs[i + 1 :], grads, params, dict(extra_args))
-
-        if is_scaled(loss_scale):
-            chains.warn_of_earlier_links([around(len(args) - 1)], jax.tree.leaves(params))
-        for i in range(len(args) - (1 if limit is None else 2)):
-            grads, new_state[i] = chains.run_link(*pairs[i], around(i))
-        if last.adam:
-            finish = functools.partial(last.adam.step, loss_scale=loss_scale, clip_first=limit)
-        else:
-            finish = functools.partial(last.step, extra_args=extra_args)
-        result, new_state[-1] = finish(grads, state[-1], params, apply=apply)
-        return result, tuple(new_state)
-
-    return optax.GradientTransformationExtraArgs(whole.init, OnePassUpdate(one_pass))
 
 
 def step(

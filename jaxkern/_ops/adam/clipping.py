@@ -13,7 +13,7 @@ from jax import lax
 
 from jaxkern._core import partition, precision
 from jaxkern._core.backend import Backend
-from jaxkern._ops.adam import launches, reference
+from jaxkern._ops.adam import coefficients, launches, reference
 from jaxkern._ops.adam.kernels import NormOperands, SumOfSquares, size
 
 
@@ -49,7 +49,9 @@ def _warn_if_shards_are_unknown() -> None:
         )
 
 
-def factor(norm: jax.Array, limit: jax.Array) -> jax.Array:
+def factor(norm: jax.Array, name: str, limit: Any) -> jax.Array:
+    """What clips gradients of this norm to `limit`, the argument called `name`."""
+    limit = coefficients.scalar(name, limit)
     clips = ~(norm < limit)  # A NaN norm clips, and so spreads, as in optax.
     return jnp.where(clips, limit, 1) / jnp.where(clips, norm, 1)
 

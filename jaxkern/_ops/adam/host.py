@@ -40,7 +40,7 @@ class HostAdam(Adam):
                 "docs/optimizers.md shows how to convert adamw's state"
             )
 
-    def _norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
+    def norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
         return self._launch(clipping.norm, gradients, scale)
 
     def _launch(self, launch: Callable[..., Any], *args: Any, after: Any = None) -> Any:

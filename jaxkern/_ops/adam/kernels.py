@@ -14,7 +14,7 @@ from jaxkern._engines.leaves.chunk import Chunk
 from jaxkern._engines.leaves.kernel import map_chunks
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import overwrite
-from jaxkern._ops.adam import reference
+from jaxkern._ops.adam import chains, reference
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options, Squares
 
 # XLA fuses the updates of a leaf into `optax.apply_updates`, which a kernel that returns them
@@ -50,8 +50,10 @@ class Step(Op):
         return "a hyperparameter is an array, and the kernel takes scalars" if operands.coefficients.ndim > 1 else None
 
     def drawback(self, operands: StepOperands) -> str | None:
-        if self.options.apply or (len(operands.leaves) > 1 and size(operands.leaves[0].mu) < LARGE_LEAF):
+        if self.options.apply:
             return None
+        if len(operands.leaves) > 1 and size(operands.leaves[0].mu) < LARGE_LEAF:
+            return chains.conditional_drawback()
         return "XLA fuses large or lone updates with optax.apply_updates"
 
     def reference(self, operands: StepOperands) -> tuple[Leaf, ...]:
@@ -90,6 +92,9 @@ class SumOfSquares(Op):
     def signature_for(self, operands: NormOperands) -> Signature:
         gradients = tuple(f"*leaf{i}" for i in range(len(operands.gradients)))
         return Signature(NormOperands(gradients, scale="One"), results="", separate=True)
+
+    def drawback(self, operands: NormOperands) -> str | None:
+        return chains.conditional_drawback()
 
     def reference(self, operands: NormOperands) -> Squares:
         return reference.sums_of_squares(operands.gradients, operands.scale[0])

@@ -61,6 +61,12 @@ def unpack(settings: Settings, state: Any) -> tuple[Any, list[Any], ExtraState]:
     return parts[0], link_states, extra
 
 
+def check_kind(state: Any, wrapper: str, kind: Any) -> None:
+    """For a wrapper whose state is the named tuple `kind`. Checkpoints may restore it as another class."""
+    if not all(hasattr(state, field) for field in kind._fields):
+        raise mismatch(f"{wrapper} gives a {kind.__name__} where this has a {type(state).__name__}")
+
+
 def mismatch(cause: str) -> ValueError:
     return ValueError(f"opt_state must come from this optimizer's init, but {cause}")
 

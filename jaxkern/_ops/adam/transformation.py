@@ -1,10 +1,9 @@
 """Adam as an optax transformation: its state, and its step over a tree."""
 
-import dataclasses
 import functools
 import numbers
 import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -13,6 +12,7 @@ import optax
 
 from jaxkern._core import checks, notes
 from jaxkern._ops.adam import chains, clipping, coefficients, launches, trees
+from jaxkern._ops.adam.one_pass import OnePassUpdate, Request
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
 from jaxkern._ops.adam.state import ExtraState, Pieces, mismatch, pack, unpack
@@ -33,13 +33,10 @@ class Adam(Settings):
         )
         return pack(self, moments, [link.init(params) for link in self._links()], extra)
 
-    def step(
-        self, grads: Any, state: Any, params: Any, *, apply: bool, loss_scale: Any = None, clip_first: Any = None
-    ) -> tuple[Any, Any]:
-        """Returns the new parameters if `apply`, else the updates; and the new state.
-
-        `clip_first` is the limit of a clipping link that this step stands in for. It sees scaled gradients.
-        """
+    def step(self, grads: Any, state: Any, params: Any, request: Request) -> tuple[Any, Any]:
+        """Returns the new parameters or the updates, and the new state."""
+        # As everywhere in optax, the other extra arguments are meant for other links of a chain.
+        apply, loss_scale = request.apply, request.extra_args.get("loss_scale")
         needs_params = apply or self.weight_decay is not NO_LINK or self.master_weights or self.stochastic_rounding
         if params is None and needs_params and jax.tree.leaves(grads):
             raise ValueError(
@@ -58,7 +55,7 @@ class Adam(Settings):
 
         options = Options(
             apply=apply,
-            may_skip=self.skip_nonfinite,
+            may_skip=self.skip_nonfinite or request.skip is not None,
             stochastic=self.stochastic_rounding,
             default_dtypes=self.mu_dtype is None and self.nu_dtype is None,
         )
@@ -74,8 +71,9 @@ class Adam(Settings):
                     stacklevel=2,
                 )
 
-        scale, norm = self._gradient_scale([old[i].gradient for i in live], loss_scale, clip_first)
-        skip_step = ~jnp.isfinite(norm) if self.skip_nonfinite else False
+        scale, norm = self._gradient_scale([old[i].gradient for i in live], loss_scale, request)
+        own_skip = ~jnp.isfinite(norm) if self.skip_nonfinite else False
+        skip_step = request.skipping(own_skip).skip
         c = coefficients.at_step(self, moments.count, link_states, scale, skip_step)
         for i in live if any(x.ndim for x in c) else ():
             coefficients.check_broadcasts(c, paths[i], old[i].gradient.shape)
@@ -91,14 +89,19 @@ class Adam(Settings):
         def advance(count: jax.Array) -> jax.Array:
             return jnp.where(skip_step, count, optax.safe_increment(count))
 
-        extra = ExtraState(
+        counters = ExtraState(
             grad_norm=norm.astype(jnp.float32) if self.needs_norm else None,
-            skipped_steps=extra.skipped_steps + jnp.int32(skip_step) if self.skip_nonfinite else None,
-            master=result.master if self.master_weights else None,
+            skipped_steps=extra.skipped_steps + jnp.int32(own_skip) if self.skip_nonfinite else None,
+            master=None,
         )
+        counters = request.unless_skipped(counters, ExtraState(extra.grad_norm, extra.skipped_steps, None))
+        extra = counters._replace(master=result.master if self.master_weights else None)
         moments = optax.ScaleByAdamState(advance(moments.count), result.mu, result.nu)
         state = pack(self, moments, jax.tree.map(advance, link_states), extra)
         return result.param if apply else result.gradient, state
+
+    def norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
+        return clipping.norm(self.backend, gradients, scale)
 
     def _hold(self, make: Callable[[Any], Any], params: Any) -> Any:
         """A part of the state: `make` of every parameter."""
@@ -127,57 +130,29 @@ class Adam(Settings):
     ) -> list[Leaf]:
         return launches.step(options, self.backend, c, leaves, decay, salts)
 
-    def _norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
-        return clipping.norm(self.backend, gradients, scale)
-
     def _links(self) -> list[optax.GradientTransformation]:
         """optax's own transformation for each of `links`. Their states hold only schedules' counts."""
         decay = functools.partial(optax.add_decayed_weights, mask=self.mask)
         makers: dict[str, Any] = {"weight_decay": decay, "learning_rate": optax.scale_by_learning_rate}
         return [makers[name](value) for name, value in self.links.items()]
 
-    def _gradient_scale(self, gradients: list[jax.Array], loss_scale: Any, clip_first: Any) -> tuple[jax.Array, Any]:
+    def _gradient_scale(self, gradients: list[jax.Array], loss_scale: Any, request: Request) -> tuple[jax.Array, Any]:
         """What to multiply the gradients by, and their norm once unscaled, if it is needed."""
         if isinstance(loss_scale, numbers.Real):
             checks.number("loss_scale", loss_scale, above=0)
         scale = 1 / coefficients.scalar("loss_scale", 1 if loss_scale is None else loss_scale)
-        if clip_first is not None:
-            scaled_norm = self._norm(gradients, jnp.ones_like(scale))
-            scale *= clipping.factor(scaled_norm, coefficients.scalar("max_norm", clip_first))
-        norm: Any = self._norm(gradients, scale) if self.needs_norm else None
+        if request.factor is not None:
+            scale *= request.factor
+        norm: Any = None
+        if self.needs_norm:
+            norm = self.norm(gradients, scale) if request.norm is None else request.norm * scale
         if self.max_grad_norm is not None:
-            scale *= clipping.factor(norm, coefficients.scalar("max_grad_norm", self.max_grad_norm))
+            scale *= clipping.factor(norm, "max_grad_norm", self.max_grad_norm)
         return scale, norm
 
 
-@dataclasses.dataclass(frozen=True, eq=False)
-class OnePassUpdate:
-    """An optax update function that can also update the parameters itself, in the same pass.
-
-    `step` takes the extra arguments as one mapping, so that no name among them can clash with its own.
-    """
-
-    step: Callable[..., tuple[Any, Any]]
-    adam: Adam | None = None  # If `step` is this Adam's alone, with no links before it.
-
-    def __call__(self, /, updates: Any, state: Any, params: Any = None, **extra_args: Any) -> tuple[Any, Any]:
-        return self.step(updates, state, params, apply=False, extra_args=extra_args)
-
-
 def as_optax(adam: Adam) -> optax.GradientTransformationExtraArgs:
-    def step(grads: Any, state: Any, params: Any, *, apply: bool, extra_args: Mapping[str, Any]) -> tuple[Any, Any]:
-        # As everywhere in optax, the other extra arguments are meant for other links of a chain.
-        return adam.step(grads, state, params, apply=apply, loss_scale=extra_args.get("loss_scale"))
-
-    return optax.GradientTransformationExtraArgs(adam.init, OnePassUpdate(step, adam))
-
-
-def step_with(tx: Any, grads: Any, state: Any, params: Any, extra_args: Mapping[str, Any]) -> tuple[Any, Any]:
-    """`optim.step`, for extra arguments of any name."""
-    if isinstance(tx.update, OnePassUpdate):
-        return tx.update.step(grads, state, params, apply=True, extra_args=extra_args)
-    updates, state = tx.update(grads, state, params, **extra_args)
-    return optax.apply_updates(params, updates), state
+    return optax.GradientTransformationExtraArgs(adam.init, OnePassUpdate(adam.step, adam.norm))
 
 
 def is_scaled(loss_scale: Any) -> bool:

@@ -41,7 +41,12 @@ def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf]
 
 def is_live(leaf: Leaf) -> bool:
     """Whether the leaf has a gradient to apply."""
-    return leaf.gradient is not None and leaf.gradient.dtype != jax.dtypes.float0
+    return is_gradient(leaf.gradient)
+
+
+def is_gradient(x: Any) -> bool:
+    """False for a hole, and for what `jax.grad` gives an integer."""
+    return x is not None and getattr(x, "dtype", None) != jax.dtypes.float0
 
 
 def mask_flags(mask: Any, tree: Any) -> list[bool]:
