@@ -1,4 +1,4 @@
-"""One AdamW step on a tree of float32 leaves, with donated buffers."""
+"""One AdamW step on a tree of float32 leaves, with donated buffers: alone, in a wrapper, or with 8-bit moments."""
 
 import dataclasses
 import math
@@ -21,7 +21,7 @@ TREES: dict[str, list[Any]] = {
     "200 leaves of 16384": [(16384,)] * 200,
     "1000 leaves of 4096 to 11264": [(4096 + 1024 * (i % 8),) for i in range(1000)],
 }
-RATE, DECAY = 0.1, 0.1
+RATE, DECAY, MICROBATCHES = 0.1, 0.1, 4
 
 
 @dataclasses.dataclass(frozen=True)
@@ -80,12 +80,69 @@ class Adam(Case):
         return run
 
 
+@dataclasses.dataclass(frozen=True)
+class Recipe(Adam):
+    """Clipped AdamW in a wrapper. A run of `MultiSteps` is one whole cycle."""
+
+    wrapper: str = "partition"
+    clip: bool = True
+    op = "adam_wrapped"
+
+    @property
+    def label(self) -> str:
+        return f"{self.tree}, {self.wrapper}"
+
+    @property
+    def steps(self) -> int:
+        return MICROBATCHES if self.wrapper == "MultiSteps" else 1
+
+    @property
+    def bytes(self) -> int:
+        # Accumulating moves 12 bytes a parameter on each microbatch.
+        return super().bytes + (12 * self.steps if self.steps > 1 else 0) * sum(map(math.prod, TREES[self.tree]))
+
+    def contenders(self) -> dict[str, Contender]:
+        ways = {OURS: (optim, optim), "optax": (optax, optax), "our Adam in optax's": (optax, optim)}
+        return {name: stepping(self.build(*libraries), self.steps) for name, libraries in ways.items()}
+
+    def build(self, wrappers: Any, adams: Any) -> Any:
+        def adamw(rate: Any) -> Any:
+            return adams.adamw(rate, weight_decay=DECAY)
+
+        def clipped(tx: Any) -> Any:
+            return wrappers.chain(optax.clip_by_global_norm(1.0), tx)
+
+        if self.wrapper == "partition":
+            labels = ["matrices" if len(shape) > 1 else "vectors" for shape in TREES[self.tree]]
+            return clipped(wrappers.partition({"matrices": adamw(RATE), "vectors": adamw(RATE)}, labels))
+        if self.wrapper == "inject_hyperparams":
+            return wrappers.inject_hyperparams(lambda rate: clipped(adamw(rate)))(RATE)
+        return getattr(wrappers, self.wrapper)(clipped(adamw(RATE)), MICROBATCHES)
+
+
+@dataclasses.dataclass(frozen=True)
+class EightBits(Adam):
+    """A first step does not depend on how its moments are stored, so the check is the same."""
+
+    op = "adam_8_bits"
+
+    @property
+    def bytes(self) -> int:
+        params = [jax.ShapeDtypeStruct(shape, jnp.float32) for shape in TREES[self.tree]]
+        state = jax.tree.leaves(jax.eval_shape(optim.adam(RATE, moment_bits=8).init, params))
+        return 12 * sum(x.size for x in params) + 2 * sum(x.size * x.dtype.itemsize for x in state)
+
+    def contenders(self) -> dict[str, Contender]:
+        ways = {OURS: 8, "our float32": None}
+        return {name: stepping(optim.adamw(RATE, weight_decay=DECAY, moment_bits=bits)) for name, bits in ways.items()}
+
+
 def donating_step(tx: optax.GradientTransformation) -> Any:
     """Takes the donated arguments in the order of the results, so that each array is paired with itself."""
     return jax.jit(lambda params, state, grads: optim.step(tx, grads, state, params), donate_argnums=(0, 1))
 
 
-def stepping(tx: optax.GradientTransformation) -> Contender:
+def stepping(tx: optax.GradientTransformation, steps: int = 1) -> Contender:
     facts: dict[str, float] = {}
     step = compile_once(donating_step(tx), facts)
 
@@ -95,7 +152,8 @@ def stepping(tx: optax.GradientTransformation) -> Contender:
 
         def run() -> Sequence[Any]:
             nonlocal params, state
-            params, state = step(params, state, grads)
+            for _ in range(steps):
+                params, state = step(params, state, grads)
             return _sample(params)
 
         return run
@@ -108,6 +166,12 @@ def _sample(leaves: Sequence[Any]) -> list[Any]:
 
 
 def cases(op: str) -> list[Case]:
+    models = ("GPT-2 124M", "Llama-shaped 362M")
+    if op == "adam_wrapped":
+        wrappers = ("partition", "inject_hyperparams", "apply_if_finite", "MultiSteps")
+        return [Recipe(tree, wrapper=wrapper) for tree in models for wrapper in wrappers]
+    if op == "adam_8_bits":
+        return [EightBits(tree) for tree in models]
     found: list[Case] = [Adam(tree) for tree in reversed(TREES)]
-    found += [Adam(tree, clip=True) for tree in ("GPT-2 124M", "Llama-shaped 362M")]
+    found += [Adam(tree, clip=True) for tree in models]
     return found + [Adam(tree, two_passes=True) for tree in ("one leaf of 128M", "GPT-2 124M", "200 leaves of 16384")]

@@ -28,6 +28,7 @@ RUNS = {
     "stock, another seed": ["--stock", "--seed", "1"],
     "jaxkern, bf16 with master weights": ["--weights", "master"],
     "jaxkern, bf16 with stochastic rounding": ["--weights", "stochastic"],
+    "jaxkern, 8-bit moments": ["--moment-bits", "8"],
 }
 TIMED = ("stock", "jaxkern")
 
@@ -47,7 +48,7 @@ def losses(name: str, folder: pathlib.Path) -> list[float]:
 def prepare(name: str) -> Callable[[], dict[str, Any]]:
     """Compiles the example's step, and returns the function that times it."""
     size, stock = train.LARGE, name == "stock"
-    settings = argparse.Namespace(stock=stock, seed=0, steps=STEPS, weights="float32")
+    settings = argparse.Namespace(stock=stock, seed=0, steps=STEPS, weights="float32", moment_bits=None)
     state = jax.jit(lambda: train.create_state(size, settings))()
     count = size.batch * (size.context + 1)
     windows = jnp.asarray(train.read_text(None, count)[:count].reshape(size.batch, -1), jnp.int32)

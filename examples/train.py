@@ -81,8 +81,10 @@ def create_state(size: Size, args: argparse.Namespace) -> Any:
     if args.stock:
         tx = optax.chain(optax.clip_by_global_norm(settings.pop("max_grad_norm")), optax.adamw(**settings))
         return train_state.TrainState.create(apply_fn=model.apply, params=params, tx=tx)
+    if args.moment_bits:
+        settings |= {"moment_bits": args.moment_bits, "mu_dtype": None, "nu_dtype": None}
     if args.weights != "float32":
-        params, settings = optax.tree.cast(params, jnp.bfloat16), settings | BFLOAT16_RECIPES[args.weights](args.seed)
+        params, settings = optax.tree.cast(params, jnp.bfloat16), BFLOAT16_RECIPES[args.weights](args.seed) | settings
     return linen.TrainState.create(apply_fn=model.apply, params=params, tx=optim.adamw(**settings))  # Changed.
 
 
@@ -132,6 +134,7 @@ def parse_arguments() -> argparse.Namespace:
         default="float32",
         help="or bfloat16 weights, with a float32 master copy or with stochastic rounding",
     )
+    parser.add_argument("--moment-bits", type=int, choices=[8], help="store Adam's moments in 8 bits")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=pathlib.Path, metavar="FILE", help="save the losses and the step time as JSON")
     parser.add_argument(
@@ -145,6 +148,8 @@ def parse_arguments() -> argparse.Namespace:
         parser.error(f"--steps must be at least 1; got {args.steps}")
     if args.stock and args.weights != "float32":
         parser.error("optax has no 16-bit training, so --stock needs --weights float32")
+    if args.stock and args.moment_bits:
+        parser.error("optax has no 8-bit moments, so --stock cannot have --moment-bits")
     if args.distributed and (len(args.distributed) != 3 or not "".join(args.distributed[1:]).isdigit()):
         parser.error("--distributed takes HOST:PORT PROCESSES INDEX, or nothing")
     if args.log and not args.log.parent.is_dir():

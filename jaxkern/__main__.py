@@ -37,6 +37,14 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         results = (jax.jit(partial(optim.step, tx))(grads, tx.init(params), params)[0] for tx in (ours, reference))
         jax.tree.map(partial(np.testing.assert_allclose, rtol=2e-6, atol=2e-6), *results)
 
+    def adam_in_8_bits() -> None:
+        params, grads = (normal(65, 96) for _ in range(2))
+        ours, reference = (optim.adamw(0.1, moment_bits=8, backend=name) for name in (None, "xla"))
+        state = jax.jit(reference.update)(params, reference.init(params), params)[1]
+        results = (jax.jit(partial(optim.step, tx))(grads, state, params) for tx in (ours, reference))
+        for got, want in zip(*map(jax.tree.leaves, results), strict=True):  # A tie may round to either code.
+            np.testing.assert_allclose(np.float32(got), want, rtol=2e-6, atol=1 if got.itemsize == 1 else 2e-6)
+
     x, wide, heads = normal(rows, 768).astype(jnp.bfloat16), normal(rows // 8 + 1, 8197), normal(2, rows, 3, 64)
     narrow, up = x[:, :200], normal(200, 1032) / 14  # With a matrix this small, "auto" takes the fused product.
     calls: list[tuple[typing.Any, ...]] = [
@@ -58,7 +66,8 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.col_sum, x),
         (jk.dequantize_awq, words(64, 16), normal(2, 128).astype(np.float16), words(2, 16)),
     ]
-    return {call[0].__name__: partial(assert_matches_reference, *call) for call in calls} | {"optim.adamw": adam}
+    ops = {call[0].__name__: partial(assert_matches_reference, *call) for call in calls}
+    return ops | {"optim.adamw": adam, "optim.adamw, 8 bits": adam_in_8_bits}
 
 
 def main() -> int:

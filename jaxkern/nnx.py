@@ -122,7 +122,8 @@ class Optimizer(nnx.Optimizer):
         old, grads = (nnx.as_pure(nnx.state(tree, self.wrt, graph=self.graph)) for tree in (model, grads))
         new, opt_state = step_with(self.tx, grads, nnx.as_pure(self.opt_state), old, nnx.as_pure(kwargs))
         nnx.update(model, new)
-        nnx.update(self.opt_state, nnx.state(opt_state, graph=self.graph))
+        # One variable at a time. Through `nnx.state`, one that holds a named tuple would come to hold a mapping.
+        jax.tree.map(nnx.update, self.opt_state, opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
         self.step[...] += 1
         return jax.tree.map(jnp.subtract, new, old)
 

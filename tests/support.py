@@ -112,7 +112,7 @@ def cuda_text(f, *args):
 def cuda_kernels(f, *args):
     """The name of each kernel in `f` lowered for CUDA."""
     calls = [line for line in cuda_text(f, *args).splitlines() if "@mosaic_gpu_v2" in line]
-    return sorted(re.search(r"jaxkern_([a-z_]+?)_mosaic_gpu", line)[1] for line in calls)
+    return sorted(re.search(r"jaxkern_([a-z0-9_]+?)_mosaic_gpu", line)[1] for line in calls)
 
 
 def norm_oracle(centre, x, scale=1.0, bias=0.0, epsilon=1e-6):

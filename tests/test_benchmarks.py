@@ -11,7 +11,20 @@ import optax
 import pytest
 
 import jaxkern as jk
-from benchmarks import by_hand, case, copy_speed, harness, modulated, ordinary, products, rope, steps, sweep, train_step
+from benchmarks import (
+    adam,
+    by_hand,
+    case,
+    copy_speed,
+    harness,
+    modulated,
+    ordinary,
+    products,
+    rope,
+    steps,
+    sweep,
+    train_step,
+)
 from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, normal
 
@@ -163,3 +176,13 @@ def test_the_yardsticks_kernel_adds_one(kernel):
     x = np.arange(2048, dtype=np.float32)
     add_one = functools.partial(copy_speed.add_one, chunk_size=1024, interpret=kernel == "interpret")
     np.testing.assert_array_equal(jax.jit(add_one)(x), [x + 1])
+
+
+@pytest.mark.parametrize(
+    "job", [*adam.cases("adam_wrapped")[:4], adam.cases("adam_8_bits")[0]], ids=lambda job: f"{job.op}-{job.label}"
+)
+def test_the_contenders_of_a_recipe_agree(job, monkeypatch):
+    monkeypatch.setitem(adam.TREES, job.tree, [(64, 64), (64,)])
+    inputs = job.inputs()
+    for name, contender in job.contenders().items():
+        assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else 1e-4)

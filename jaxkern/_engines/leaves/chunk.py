@@ -48,11 +48,15 @@ class Chunk:
         return start + plgpu.broadcasted_iota(jnp.uint32, (self.size,), 0, layout=self.layout)
 
     def load(self, tree: Any) -> Any:
-        """This chunk of each list in `tree`, with zeros past the array's end. A list has each array's flat ref."""
+        """This chunk of each list in `tree`, with zeros past the array's end. A list has each array's flat ref.
+
+        Refs that are n times shorter than the arrays hold one number for each run of n elements, and load as repeats.
+        """
         lists, structure = jax.tree.flatten(tree, is_leaf=lambda x: isinstance(x, list))
 
         def interpreted(i: int, size: int) -> list[jax.Array]:
-            return [jnp.pad(refs[i][pl.ds(self.number * self.size, size)], (0, self.size - size)) for refs in lists]
+            parts = (refs[i][self._span(refs, size)] for refs in lists)
+            return [jnp.pad(_repeated(part, size), (0, self.size - size)) for part in parts]
 
         def load(of: ir.Type, address: ir.Value, mask: ir.Value | None, _: None) -> ir.Value:
             if mask is None:
@@ -63,13 +67,13 @@ class Chunk:
         return jax.tree.unflatten(structure, values)
 
     def store(self, tree: Any, values: Any) -> None:
-        """Writes this chunk of each list in `tree`, up to the array's end."""
+        """Writes this chunk of each list in `tree`, up to the array's end. A run's elements must be equal."""
         lists = jax.tree.leaves(tree, is_leaf=lambda x: isinstance(x, list))
         values = [x.astype(refs[0].dtype) for refs, x in zip(lists, jax.tree.leaves(values), strict=True)]
 
         def interpreted(i: int, size: int) -> None:
             for refs, value in zip(lists, values, strict=True):
-                refs[i][pl.ds(self.number * self.size, size)] = value[:size]
+                refs[i][self._span(refs, size)] = value[: size : self._run(refs)]
 
         def store(of: ir.Type, address: ir.Value, mask: ir.Value | None, value: ir.Value) -> Any:
             if mask is None:
@@ -77,6 +81,28 @@ class Chunk:
             return llvm.intr_masked_store(value, address, mask, alignment=_bytes(of))
 
         return self._switch(interpreted) if self.target.interpret else self._transfer(store, lists, values)
+
+    def max_of_runs(self, value: jax.Array, length: int) -> jax.Array:
+        """Each float32 element's maximum over its run. `length` is a power of two from 4 to 128, a warp's share."""
+        if self.target.interpret:
+            return _repeated(value.reshape(-1, length).max(axis=1), self.size)
+        lanes = (1 << bit for bit in range((length // _VECTOR_LENGTH).bit_length() - 1))
+        shuffles = "".join(f"shfl.sync.bfly.b32 other, v, {lane}, 31, -1; max.NaN.f32 v, v, other;" for lane in lanes)
+        code = f".reg .f32 v, other; mov.f32 v, $1; {shuffles} mov.f32 $0, v;"
+
+        def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
+            own = (functools.reduce(arith.maximumf, inline.elements(each)) for each in registers)
+            return [[inline.register(inline.ptx(code, "=f,f", [x], [x.type]) * _VECTOR_LENGTH) for x in own]]
+
+        return inline.call(emit, [(value, self.layout)], [(value.shape, value.dtype, self.layout)])[0]
+
+    def _run(self, refs: Sequence[Ref]) -> int:
+        """How many elements one entry of these refs stands for."""
+        return self.sizes[0] // refs[0].size
+
+    def _span(self, refs: Sequence[Ref], size: int) -> Any:
+        """The entries of these refs that go with the chunk's first `size` elements."""
+        return pl.ds(self.number * (self.size // self._run(refs)), size // self._run(refs))
 
     def _switch(self, branch: Callable[[int, int], Any]) -> Any:
         """Calls `branch(leaf, valid)` with both as Python integers, which the interpreter needs."""
@@ -102,9 +128,16 @@ class Chunk:
                 for (t, base), r in itertools.product(enumerate(bases), range(registers)):
                     offset = r * WARPGROUP * _VECTOR_LENGTH
                     at = [arith.addi(first, mgpu.c(offset + k, i32)) for k in range(_VECTOR_LENGTH)]
-                    address = mgpu.utils.getelementptr(base, [arith.addi(start, arith.extui(i64, at[0]))], elements[t])
+                    index, value = arith.addi(start, arith.extui(i64, at[0])), given[t][r] if given else None
+                    if (run := self._run(lists[t])) > 1:  # Every thread of a run moves the run's one number.
+                        index, at = arith.divui(index, mgpu.c(run, i64)), at[:1]
+                        value = inline.register(inline.elements(value)[:1]) if value is not None else None
+                    address = mgpu.utils.getelementptr(base, [index], elements[t])
                     mask = inline.register([_less(each, valid) for each in at]) if masked else None
-                    loaded.append(move(types[t * registers], address, mask, given[t][r] if given else None))
+                    moved = move(ir.VectorType.get((len(at),), elements[t]), address, mask, value)
+                    loaded.append(
+                        moved if given or run == 1 else inline.register(inline.elements(moved) * _VECTOR_LENGTH)
+                    )
                 return [] if given else loaded
 
             if any(size % self.size for size in self.sizes):
@@ -135,6 +168,11 @@ def _pick(leaf: ir.Value, pointers: Sequence[ir.Value], count: int) -> list[ir.V
         code.append(f"LEAF{i}: {moves} bra.uni DONE;")
     constraints = ",".join(["=l"] * n + ["r"] + ["l"] * len(pointers))
     return inline.ptx("\n".join([*code, "DONE:"]), constraints, [leaf, *pointers], [pointers[0].type] * n)
+
+
+def _repeated(x: jax.Array, size: int) -> jax.Array:
+    """For the interpreter, which cannot follow `jnp.repeat`'s change of the mesh's axis types."""
+    return jnp.broadcast_to(x[:, None], (len(x), size // len(x))).reshape(size)
 
 
 def _less(a: ir.Value, b: ir.Value) -> ir.Value:

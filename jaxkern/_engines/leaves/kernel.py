@@ -15,7 +15,10 @@ from jaxkern._gpu.card import WARP, Target
 from jaxkern._gpu.launch import Ref, add_up, launch
 from jaxkern._gpu.layouts import row_layout
 
-MAX_LEAVES = 100  # With five pointers a leaf, this fills the 4 KB that a launch may always pass.
+
+def max_leaves(*, arrays: int) -> int:
+    """How many leaves with so many arrays each fit one launch. 500 pointers fill the 4 KB that it may always pass."""
+    return min(100, 500 // arrays)
 
 
 def map_chunks(

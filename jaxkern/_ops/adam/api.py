@@ -51,6 +51,7 @@ def adam(
     master_weights: bool = False,
     stochastic_rounding: bool = False,
     seed: ArrayLike | None = None,
+    moment_bits: int | None = None,
     backend: Backend | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.adam`: `adamw` without weight decay.
@@ -81,6 +82,7 @@ def adamw(
     master_weights: bool = False,
     stochastic_rounding: bool = False,
     seed: ArrayLike | None = None,
+    moment_bits: int | None = None,
     backend: Backend | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`optax.adamw`, computed in float32 whatever the dtypes. At step t, from 1:
@@ -100,7 +102,8 @@ def adamw(
         skip_nonfinite: If the gradients' norm is NaN or infinite, changes nothing and counts the skip.
         master_weights: Keeps and updates a float32 copy of each 16-bit parameter.
         stochastic_rounding: Rounds bfloat16 parameters and moments up or down at random, without bias.
-        seed: An integer for `stochastic_rounding`; 0 by default.
+        seed: An integer for `stochastic_rounding` and `moment_bits`; 0 by default.
+        moment_bits: 8 stores both moments in 2.125 bytes a parameter, rounded stochastically.
         backend: Overrides `use_backend` and `JAXKERN_BACKEND`.
 
     >>> import jax.numpy as jnp, optax, jaxkern.optim
@@ -130,6 +133,7 @@ def cpu_adamw(
     master_weights: bool = False,
     stochastic_rounding: bool = False,
     seed: ArrayLike | None = None,
+    moment_bits: int | None = None,
     backend: Backend | None = None,
 ) -> optax.GradientTransformationExtraArgs:
     """`adamw` with the moments and master weights in pinned host memory, for state that does not fit the GPU.

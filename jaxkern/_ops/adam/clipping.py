@@ -13,6 +13,7 @@ from jax import lax
 
 from jaxkern._core import partition, precision
 from jaxkern._core.backend import Backend
+from jaxkern._engines.leaves.kernel import max_leaves
 from jaxkern._ops.adam import coefficients, launches, reference
 from jaxkern._ops.adam.kernels import NormOperands, SumOfSquares, size
 
@@ -22,7 +23,7 @@ def norm(backend: Backend | None, gradients: Sequence[jax.Array], scale: jax.Arr
     _warn_if_shards_are_unknown()
     keys = [(g.dtype, partition.varying_axes(g)) for g in gradients]
     squares: dict[Any, list[reference.Squares]] = {}
-    for (dtype, varying), members in launches.batches(keys, list(map(size, gradients))):
+    for (dtype, varying), members in launches.batches(keys, list(map(size, gradients)), max_leaves(arrays=1)):
         work = jnp.finfo(precision.working(dtype)).dtype
         operands = NormOperands(tuple(gradients[i] for i in members), scale=scale.astype(work)[None])
         sums = SumOfSquares().apply("gradient norm", operands, backend)

@@ -12,7 +12,7 @@ from jax import lax
 from jaxkern._core.backend import requested
 from jaxkern._ops.adam import clipping, donation, launches
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
-from jaxkern._ops.adam.state import Pieces, mismatch
+from jaxkern._ops.adam.state import Pieces, mismatch, parts_of
 from jaxkern._ops.adam.transformation import Adam
 
 # Elements in a piece. Three pieces are on the GPU at once: arriving, stepping and leaving.
@@ -34,7 +34,7 @@ class HostAdam(Adam):
         return jax.tree.map(hold, params)
 
     def _check_storage(self, path: str, leaf: Leaf) -> None:
-        if (got := len(_parts(leaf.mu))) != (expected := len(_cuts(leaf.gradient.shape))):
+        if (got := len(parts_of(leaf.mu))) != (expected := len(_cuts(leaf.gradient.shape))):
             raise mismatch(
                 f"cpu_adamw keeps the state of {path} in {expected} pieces; got {got}. "
                 "docs/optimizers.md shows how to convert adamw's state"
@@ -62,7 +62,7 @@ class HostAdam(Adam):
         cuts = [_cuts(leaf.gradient.shape) for leaf in leaves]
         jobs = [(i, k) for i in range(len(leaves)) for k in range(len(cuts[i]))]
         state: dict[Any, dict[str, Any]] = {
-            (i, k): {n: _parts(x)[k] for n in _STATE if (x := getattr(leaves[i], n)) is not None} for i, k in jobs
+            (i, k): {n: parts_of(x)[k] for n in _STATE if (x := getattr(leaves[i], n)) is not None} for i, k in jobs
         }
         jobs.sort(key=lambda job: state[job]["mu"].size)
         params = [leaf.param for leaf in leaves]
@@ -122,10 +122,6 @@ def _cuts(shape: tuple[int, ...]) -> list[slice | None]:
         return [None]
     rows = max(PIECE // (size // shape[0]), 1)
     return [slice(start, min(start + rows, shape[0])) for start in range(0, shape[0], rows)]
-
-
-def _parts(x: Any) -> tuple[jax.Array, ...]:
-    return x.parts if isinstance(x, Pieces) else (x,)
 
 
 def _rows(x: Any, rows: slice | None) -> Any:

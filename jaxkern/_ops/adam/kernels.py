@@ -1,6 +1,7 @@
 """The kernels over many leaves: Adam's step, and the gradients' norm that clipping needs first."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -14,19 +15,30 @@ from jaxkern._engines.leaves.chunk import Chunk
 from jaxkern._engines.leaves.kernel import map_chunks
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import overwrite
-from jaxkern._ops.adam import chains, reference
+from jaxkern._ops.adam import chains, eight_bits, reference
+from jaxkern._ops.adam.blocks import BLOCK
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options, Squares
+from jaxkern._ops.adam.state import Quantized
 
 # XLA fuses the updates of a leaf into `optax.apply_updates`, which a kernel that returns them
 # prevents. Below this many elements, saving a launch is worth more than the extra traffic.
 LARGE_LEAF = 1 << 16
-_step_array = jax.jit(reference.step_array, static_argnums=0)  # Traced once a shape, not once a leaf.
+
+
+@functools.partial(jax.jit, static_argnums=0)  # Traced once a shape, not once a leaf.
+def _step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
+    return (eight_bits if isinstance(leaf.mu, Quantized) else reference).step_array(options, c, leaf, salt)
 
 
 class StepOperands(NamedTuple):
     leaves: Any  # A tuple of `Leaf`s that all have the same dtypes.
     coefficients: Any  # The `Coefficients`, stacked.
     salts: Any  # For stochastic rounding, a uint32 for each leaf.
+
+    @property
+    def in_8_bits(self) -> bool:
+        """Whether the moments are `Quantized`. The leaves then come from `blocks.cut`."""
+        return isinstance(self.leaves[0].mu, Quantized)
 
 
 class NormOperands(NamedTuple):
@@ -42,7 +54,13 @@ class Step(Op):
     in_place = True
 
     def signature_for(self, operands: StepOperands) -> Signature:
-        leaves = tuple(f"*leaf{i}" for i in range(len(operands.leaves)))
+        def in_blocks(blocks: str) -> Leaf:
+            elements = f"{blocks} Block"
+            moment = Quantized(codes=elements, scales=f"{blocks} One")
+            return Leaf(param=elements, gradient=elements, mu=moment, nu=moment, master=elements)
+
+        names = (f"*leaf{i}" for i in range(len(operands.leaves)))
+        leaves = tuple(map(in_blocks, names) if operands.in_8_bits else names)
         coefficients = "Coefficients" if operands.coefficients.ndim == 1 else "Coefficients *leaf0"
         return Signature(StepOperands(leaves, coefficients, salts="Salts"), results=leaves, separate=True)
 
@@ -50,7 +68,7 @@ class Step(Op):
         return "a hyperparameter is an array, and the kernel takes scalars" if operands.coefficients.ndim > 1 else None
 
     def drawback(self, operands: StepOperands) -> str | None:
-        if self.options.apply:
+        if self.options.apply or operands.in_8_bits:
             return None
         if len(operands.leaves) > 1 and size(operands.leaves[0].mu) < LARGE_LEAF:
             return chains.conditional_drawback()
@@ -68,7 +86,7 @@ class Step(Op):
         sizes = [leaf.gradient.size for leaf in leaves]
         update = jax.eval_shape(self.reference, operands._replace(leaves=leaves[:1]))[0].gradient
         # Each field becomes a list with a flat array for each leaf. Those that change are written through refs.
-        old = Leaf(*(None if each[0] is None else [x.ravel() for x in each] for each in zip(*leaves, strict=True)))
+        old = jax.tree.map(lambda *each: [x.ravel() for x in each], *leaves)
         updates = None if update is None else [lax.empty((size,), update.dtype) for size in sizes]
         written = old._replace(gradient=updates, param=old.param if options.apply else None)
         read_only = Leaf(param=None if options.apply else old.param, gradient=old.gradient)
@@ -79,13 +97,23 @@ class Step(Op):
                 leaf = chunk.load(sources)
                 c = Coefficients(*(refs.coefficients[i] for i in range(len(Coefficients._fields))))
                 salt = None if refs.salts is None else refs.salts[chunk.leaf]
-                chunk.store(written, reference.step(options, c, leaf, chunk.index, salt))
+                if operands.in_8_bits:
+                    block_max = functools.partial(chunk.max_of_runs, length=BLOCK)
+                    chunk.store(written, eight_bits.step(options, c, leaf, chunk.index, salt, block_max))
+                else:
+                    chunk.store(written, reference.step(options, c, leaf, chunk.index, salt))
 
             inputs = operands._replace(leaves=read_only)
-            map_chunks(formula, inputs, sizes=sizes, chunk_size=1024, target=target, name="adam")
+            name = "adam_8_bits" if operands.in_8_bits else "adam"
+            map_chunks(formula, inputs, sizes=sizes, chunk_size=1024, target=target, name=name)
 
         new = overwrite(written, write)
-        return tuple(Leaf(*(field and field[i].reshape(x.mu.shape) for field in new)) for i, x in enumerate(leaves))
+
+        def result(i: int) -> Leaf:
+            like = leaves[i]._replace(gradient=updates and leaves[i].gradient, param=new.param and leaves[i].param)
+            return jax.tree.map(lambda old, arrays: arrays[i].reshape(old.shape), like, new)
+
+        return tuple(map(result, range(len(leaves))))
 
 
 class SumOfSquares(Op):
@@ -117,6 +145,6 @@ class SumOfSquares(Op):
         return Squares(*map_chunks(formula, inputs, sizes=sizes, chunk_size=8192, target=target, name=name, sums=2))
 
 
-def size(x: jax.Array) -> int:
+def size(x: jax.Array | Quantized) -> int:
     """The size to sort leaves by. A symbolic one counts as large."""
     return x.size if isinstance(x.size, int) else LARGE_LEAF

@@ -11,9 +11,11 @@ import jax.numpy as jnp
 from jaxkern._core import precision
 from jaxkern._core.backend import Backend
 from jaxkern._core.signature import shard_count
-from jaxkern._engines.leaves.kernel import MAX_LEAVES
+from jaxkern._engines.leaves.kernel import max_leaves
+from jaxkern._ops.adam import blocks
 from jaxkern._ops.adam.kernels import LARGE_LEAF, Step, StepOperands, size
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
+from jaxkern._ops.adam.state import Quantized
 
 
 class _Launch(NamedTuple):
@@ -37,13 +39,15 @@ def step(
     has_arrays = any(x.ndim for x in c)
     given: list[Leaf] = []
     keys: list[_Launch] = []
-    for leaf, decays in zip(map(_shard_alike, leaves), decay, strict=True):
+    for leaf, decays in zip(leaves, decay, strict=True):
+        leaf = _shard_alike(blocks.cut(leaf) if isinstance(leaf.mu, Quantized) else leaf)
         # Read no parameter that the updates do not depend on.
         given.append(leaf if options.apply or decays or options.rounds(leaf) else leaf._replace(param=None))
         dtypes, is_large = jax.tree.map(jnp.result_type, given[-1]), not options.apply and size(leaf.mu) >= LARGE_LEAF
         keys.append(_Launch(dtypes, decays, is_large, only_leaf=len(keys) if has_arrays else None))
     new: dict[int, Leaf] = {}
-    for key, members in batches(keys, [size(leaf.mu) for leaf in leaves]):
+    limit = max_leaves(arrays=max((len(jax.tree.leaves(leaf)) for leaf in leaves), default=1) + (not options.apply))
+    for key, members in batches(keys, [size(leaf.mu) for leaf in leaves], limit):
         shape = given[members[0]].gradient.shape if has_arrays else ()
         work = jnp.finfo(precision.working(*jax.tree.leaves(key.dtypes))).dtype
         # Only float16 needs these two, so otherwise XLA need not compute them.
@@ -55,17 +59,17 @@ def step(
         )
         op = Step(dataclasses.replace(options, decay=key.decays))
         new |= zip(members, op.apply("adam", operands, backend), strict=True)
-    return [_shard_as_before(new[i], old) for i, old in enumerate(leaves)]
+    return [_as_before(new[i], old) for i, old in enumerate(leaves)]
 
 
-def batches(keys: Sequence[Hashable], sizes: Sequence[int]) -> Iterator[tuple[Any, list[int]]]:
+def batches(keys: Sequence[Hashable], sizes: Sequence[int], limit: int) -> Iterator[tuple[Any, list[int]]]:
     """Groups the indices that have equal keys into launches. Empty leaves stay apart, for they need none."""
     groups = collections.defaultdict(list)
     for i in sorted(range(len(keys)), key=sizes.__getitem__):
         groups[keys[i], sizes[i] == 0].append(i)
     for (key, _), members in groups.items():
         # Dealt out in order of size, equal layers make equal launches, which share one compiled kernel.
-        launches = -(-len(members) // MAX_LEAVES)
+        launches = -(-len(members) // limit)
         for first in range(launches):
             yield key, members[first::launches]
 
@@ -82,12 +86,13 @@ def _shard_alike(leaf: Leaf) -> Leaf:
     return jax.tree.map(lambda x: jax.reshard(x, finest), leaf)
 
 
-def _shard_as_before(new: Leaf, old: Leaf) -> Leaf:
-    """Gives each result the sharding that it came with. An update gets its parameter's."""
+def _as_before(new: Leaf, old: Leaf) -> Leaf:
+    """Gives each result the shape and the sharding that it came with. An update gets its parameter's."""
 
     def reshard(x: Any, like: Any) -> Any:
         if x is None or not (sharding := jax.typeof(like).sharding).mesh.explicit_axes or sharding.spec.unreduced:
             return x
         return x if jax.typeof(x).sharding == sharding else jax.reshard(x, sharding)
 
-    return Leaf(*map(reshard, new, old if old.param is None else old._replace(gradient=old.param)))
+    old = old if old.param is None else old._replace(gradient=old.param)
+    return blocks.join(new, old) if isinstance(old.mu, Quantized) else Leaf(*map(reshard, new, old))

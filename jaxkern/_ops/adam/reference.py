@@ -36,7 +36,10 @@ class Coefficients(NamedTuple):
 
 
 class Leaf(NamedTuple):
-    """What goes with one parameter: arrays of its shape, or None. In results, `gradient` holds the update."""
+    """What goes with one parameter: arrays of its shape, or None. In results, `gradient` holds the update.
+
+    Outside this module, `mu` and `nu` may also be in pieces or in 8 bits.
+    """
 
     param: Any = None
     gradient: Any = None
@@ -141,15 +144,16 @@ def sqrt(x: jax.Array) -> jax.Array:
 
 def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
     """`step` on whole arrays."""
+    return step(options, c, leaf, lambda: element_numbers(leaf.gradient), salt)
 
-    def counter() -> jax.Array:
-        index = jnp.zeros_like(leaf.gradient, jnp.uint32)
-        for axis, size in enumerate(index.shape):
-            index = index * jnp.asarray(size % 2**32 if isinstance(size, int) else size, jnp.uint32)
-            index += lax.broadcasted_iota(jnp.uint32, index.shape, axis)
-        return index
 
-    return step(options, c, leaf, counter, salt)
+def element_numbers(x: jax.Array) -> jax.Array:
+    """Each element's place in the flattened array, modulo 2**32."""
+    index = jnp.zeros_like(x, jnp.uint32)
+    for axis, size in enumerate(index.shape):
+        index = index * jnp.asarray(size % 2**32 if isinstance(size, int) else size, jnp.uint32)
+        index += lax.broadcasted_iota(jnp.uint32, index.shape, axis)
+    return index
 
 
 class Squares(NamedTuple):

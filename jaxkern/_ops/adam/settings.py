@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._core import backend as backends
-from jaxkern._core import checks
+from jaxkern._core import checks, precision
 from jaxkern._core.backend import Backend
 
 
@@ -45,6 +45,7 @@ class Settings:
     master_weights: bool = False
     stochastic_rounding: bool = False
     seed: Any = None
+    moment_bits: Any = None
     backend: Backend | None
 
     def __post_init__(self) -> None:
@@ -64,8 +65,9 @@ class Settings:
                 checks.number(name, limit, above=0)
         for name in ("mu_dtype", "nu_dtype"):
             _check_moment_dtype(name, getattr(self, name))
-        if self.seed is not None and not self.stochastic_rounding:
-            raise ValueError("seed is for stochastic rounding, so it needs stochastic_rounding=True")
+        self._check_moment_bits()
+        if self.seed is not None and not self.needs_noise:
+            raise ValueError("seed is for stochastic rounding, so it needs stochastic_rounding=True or moment_bits=8")
         if self.seed is not None and not _is_integer(self.seed):
             raise TypeError(f"seed must be one integer, such as 0; got {self.seed!r}")
         if self.backend is not None:
@@ -81,14 +83,29 @@ class Settings:
     def needs_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
+    @property
+    def needs_noise(self) -> bool:
+        return self.stochastic_rounding or self.moment_bits is not None
+
     def moment_dtypes(self, param: Any) -> tuple[Any, Any]:
-        """The dtypes of a parameter's mu and nu. None stands for the parameter's own."""
+        """The dtypes of a parameter's mu and nu, unless they have 8 bits. None stands for the parameter's own."""
+        if self.moment_bits:
+            return (precision.working(jnp.result_type(param)),) * 2
         if jnp.result_type(param) != jnp.float16:
             return self.mu_dtype, self.nu_dtype
         # float16 cannot hold the square of an ordinary gradient. Beside master weights gradients usually
         # come with a loss scale, and once unscaled they are too small for it even before they are squared.
         mu_dtype = jnp.float32 if self.mu_dtype is None and self.master_weights else self.mu_dtype
         return mu_dtype, jnp.float32 if self.nu_dtype is None else self.nu_dtype
+
+    def _check_moment_bits(self) -> None:
+        if (bits := self.moment_bits) is None:
+            return
+        if not isinstance(bits, numbers.Integral) or bits != 8:
+            hint = '. optax.inject_hyperparams needs static_args="moment_bits"' * isinstance(bits, jax.Array)
+            raise ValueError(f"moment_bits must be 8 or None; got {bits!r}{hint}")
+        if self.mu_dtype is not None or self.nu_dtype is not None:
+            raise ValueError("moment_bits=8 decides how both moments are stored, so leave out mu_dtype and nu_dtype")
 
     def _constants(self, *names: str) -> dict[str, Any]:
         return {name: value for name in names if not isinstance(value := getattr(self, name), jax.core.Tracer)}

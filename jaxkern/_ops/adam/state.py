@@ -3,6 +3,7 @@
 Users save it, so a change needs a migration. That includes moving these classes, which pickles name.
 """
 
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
@@ -19,10 +20,29 @@ class ExtraState(NamedTuple):
     master: Any
 
 
+class Quantized(NamedTuple):
+    """One parameter's moment in 8 bits, with a scale for each block. A step treats it as one float32 leaf."""
+
+    codes: Any
+    scales: Any
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.codes.shape
+
+    @property
+    def size(self) -> int:
+        return self.codes.size
+
+    @property
+    def dtype(self) -> Any:
+        return self.scales.dtype
+
+
 class Pieces(NamedTuple):
     """The state of one large parameter, cut along its first axis. A step treats it as one leaf."""
 
-    parts: tuple[jax.Array, ...]
+    parts: tuple[Any, ...]
 
     @property
     def shape(self) -> tuple[int, ...]:
@@ -31,6 +51,25 @@ class Pieces(NamedTuple):
     @property
     def dtype(self) -> Any:
         return self.parts[0].dtype
+
+
+def retyped(tree: Any, like: Any) -> Any:
+    """With `Pieces` and `Quantized` where flax's `nnx.Optimizer` has left mappings. `like` has the parameters' tree."""
+
+    def one(x: Any) -> Any:
+        keys = set(x) if isinstance(x, Mapping) else None
+        if keys == set(Pieces._fields):
+            return Pieces(tuple(one(x["parts"][i]) for i in range(len(x["parts"]))))
+        return Quantized(**x) if keys == set(Quantized._fields) else x
+
+    try:
+        return jax.tree.map(lambda _, x: one(x), like, tree, is_leaf=lambda x: x is None)
+    except ValueError:  # `trees.flatten` says how the trees differ.
+        return tree
+
+
+def parts_of(x: Any) -> tuple[Any, ...]:
+    return x.parts if isinstance(x, Pieces) else (x,)
 
 
 def pack(settings: Settings, moments: optax.ScaleByAdamState, link_states: list[Any], extra: ExtraState) -> Any:

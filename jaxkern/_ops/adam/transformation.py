@@ -11,19 +11,21 @@ import jax.numpy as jnp
 import optax
 
 from jaxkern._core import checks, notes
-from jaxkern._ops.adam import chains, clipping, coefficients, launches, trees
+from jaxkern._ops.adam import blocks, chains, clipping, coefficients, launches, trees
 from jaxkern._ops.adam.one_pass import OnePassUpdate, Request
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
-from jaxkern._ops.adam.state import ExtraState, Pieces, mismatch, pack, unpack
+from jaxkern._ops.adam.state import ExtraState, Pieces, mismatch, pack, parts_of, retyped, unpack
+
+_MU_CODES, _NU_CODES = jnp.int8, jnp.uint8
 
 
 class Adam(Settings):
     def init(self, params: Any) -> Any:
         moments = optax.ScaleByAdamState(
             count=jnp.zeros([], jnp.int32),
-            mu=self._hold(lambda param: optax.tree.zeros_like(param, self.moment_dtypes(param)[0]), params),
-            nu=self._hold(lambda param: optax.tree.zeros_like(param, self.moment_dtypes(param)[1]), params),
+            mu=self._hold(lambda param: self._zeros(param, self.moment_dtypes(param)[0], _MU_CODES), params),
+            nu=self._hold(lambda param: self._zeros(param, self.moment_dtypes(param)[1], _NU_CODES), params),
         )
         self._warn_if_nu_stalls({x.dtype for x in jax.tree.leaves(moments.nu)})
         extra = ExtraState(
@@ -44,7 +46,8 @@ class Adam(Settings):
                 "got params=None. Call tx.update(grads, opt_state, params)."
             )
         moments, link_states, extra = unpack(self, state)
-        given = Leaf(param=params, gradient=grads, mu=moments.mu, nu=moments.nu, master=extra.master)
+        held = Leaf(mu=moments.mu, nu=moments.nu, master=extra.master)
+        given = Leaf(*(retyped(tree, grads) for tree in held))._replace(param=params, gradient=grads)
         old, structure, paths = trees.flatten(given if needs_params else given._replace(param=None), self._check_state)
         if apply:  # Otherwise the updates take the gradients' dtype.
             old = [leaf._replace(gradient=trees.before_widening(leaf.gradient)) for leaf in old]
@@ -77,7 +80,9 @@ class Adam(Settings):
         c = coefficients.at_step(self, moments.count, link_states, scale, skip_step)
         for i in live if any(x.ndim for x in c) else ():
             coefficients.check_broadcasts(c, paths[i], old[i].gradient.shape)
-        salts = coefficients.salts(self.seed, moments.count, live) if self.stochastic_rounding else None
+            if self.moment_bits:
+                raise ValueError("with moment_bits=8 every hyperparameter must be a scalar; got an array")
+        salts = coefficients.salts(self.seed, moments.count, live) if self.needs_noise else None
         stepped = self._step_leaves(options, c, [old[i] for i in live], [flags[i] for i in live], salts)
         if not apply and notes.explaining.value:
             stepped = notes.mark(stepped, notes.Note("adam", chains.why_not_one_pass()))
@@ -85,6 +90,8 @@ class Adam(Settings):
         changed = dict(zip(live, stepped, strict=True))
         new = [changed.get(i, leaf._replace(gradient=None)) for i, leaf in enumerate(old)]
         result = Leaf(*(structure.unflatten(getattr(leaf, field) for leaf in new) for field in Leaf._fields))
+        # In the containers that they came in, which `retyped` may have changed.
+        kept = jax.tree.unflatten(jax.tree.structure(held), jax.tree.leaves(result._replace(param=None, gradient=None)))
 
         def advance(count: jax.Array) -> jax.Array:
             return jnp.where(skip_step, count, optax.safe_increment(count))
@@ -95,8 +102,8 @@ class Adam(Settings):
             master=None,
         )
         counters = request.unless_skipped(counters, ExtraState(extra.grad_norm, extra.skipped_steps, None))
-        extra = counters._replace(master=result.master if self.master_weights else None)
-        moments = optax.ScaleByAdamState(advance(moments.count), result.mu, result.nu)
+        extra = counters._replace(master=kept.master if self.master_weights else None)
+        moments = optax.ScaleByAdamState(advance(moments.count), kept.mu, kept.nu)
         state = pack(self, moments, jax.tree.map(advance, link_states), extra)
         return result.param if apply else result.gradient, state
 
@@ -106,6 +113,11 @@ class Adam(Settings):
     def _hold(self, make: Callable[[Any], Any], params: Any) -> Any:
         """A part of the state: `make` of every parameter."""
         return jax.tree.map(make, params)
+
+    def _zeros(self, param: Any, dtype: Any, codes: Any) -> Any:
+        if self.moment_bits and blocks.suits(param):
+            return blocks.zeros_like(param, codes)
+        return optax.tree.zeros_like(param, dtype)
 
     def _warn_if_nu_stalls(self, dtypes: set[Any]) -> None:
         for dtype in dtypes:
@@ -119,10 +131,14 @@ class Adam(Settings):
     def _check_state(self, path: str, leaf: Leaf) -> None:
         if self.master_weights and leaf.master is None and _is_narrow(leaf.param):
             raise mismatch(f"it has no master weights for {path}, which is {leaf.param.dtype}")
+        for moment, codes in ((leaf.mu, _MU_CODES), (leaf.nu, _NU_CODES)):
+            for part in parts_of(moment):
+                blocks.check(path, part, codes, self.moment_bits)
         self._check_storage(path, leaf)
 
     def _check_storage(self, path: str, leaf: Leaf) -> None:
-        if isinstance(leaf.mu, Pieces) or jax.typeof(leaf.mu).memory_space != jax.typeof(leaf.gradient).memory_space:
+        spaces = {jax.typeof(x).memory_space for x in jax.tree.leaves((leaf.mu, leaf.gradient))}
+        if isinstance(leaf.mu, Pieces) or len(spaces) > 1:
             raise mismatch(f"its arrays for {path} are in pieces or in other memory than the gradient, as cpu_adamw's")
 
     def _step_leaves(

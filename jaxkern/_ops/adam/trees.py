@@ -8,8 +8,9 @@ import jax.numpy as jnp
 from jax.extend.core import primitives
 
 from jaxkern._ops.adam.reference import Leaf
-from jaxkern._ops.adam.state import Pieces
+from jaxkern._ops.adam.state import Pieces, Quantized
 
+_ONE_LEAF = Pieces | Quantized | None
 _NAMES = Leaf("params", "the gradients", "the state's mu", "the state's nu", "the state's master weights")
 
 
@@ -19,7 +20,7 @@ def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf]
     A tree that is None is absent; a None inside a tree is a hole, and keeps its place. Each leaf
     with a gradient is also handed to `check`, after its path.
     """
-    flat = [jax.tree.flatten_with_path(tree, is_leaf=lambda x: x is None or isinstance(x, Pieces)) for tree in trees]
+    flat = [jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, _ONE_LEAF)) for tree in trees]
     mu = Leaf._fields.index("mu")
     structure: Any = flat[mu][1]
     paths = _paths(flat[mu][0])
@@ -71,8 +72,7 @@ def _paths(pairs: list[tuple[Any, Any]]) -> list[str]:
 
 
 def _array(x: Any) -> Any:
-    keep = x is None or isinstance(x, jax.Array | Pieces) or getattr(x, "dtype", None) == jax.dtypes.float0
-    return x if keep else jnp.asarray(x)
+    return x if isinstance(x, jax.Array | _ONE_LEAF) or not is_gradient(x) else jnp.asarray(x)
 
 
 def _difference(name: str, own: list[str], expected: list[str]) -> str:
