@@ -40,7 +40,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
     def adam_in_8_bits() -> None:
         params, grads = (normal(65, 96) for _ in range(2))
         ours, reference = (optim.adamw(0.1, moment_bits=8, backend=name) for name in (None, "xla"))
-        state = jax.jit(reference.update)(params, reference.init(params), params)[1]
+        state = jax.jit(partial(optim.step, ours))(params, ours.init(params), params)[1]
         results = (jax.jit(partial(optim.step, tx))(grads, state, params) for tx in (ours, reference))
         for got, want in zip(*map(jax.tree.leaves, results), strict=True):  # A tie may round to either code.
             np.testing.assert_allclose(np.float32(got), want, rtol=2e-6, atol=1 if got.itemsize == 1 else 2e-6)

@@ -113,7 +113,9 @@ class Settings:
 
 def _extremes(value: Any) -> list[Any]:
     """The smallest and the largest number in an array; anything else as it is."""
-    return [value.min(), value.max()] if isinstance(value, jax.Array | np.ndarray) and value.size else [value]
+    if not isinstance(value, jax.Array | np.ndarray) or not value.size:
+        return [value]
+    return [np.asarray(value).min(), np.asarray(value).max()]  # Inside a trace, JAX's own would give tracers.
 
 
 def _check_beta(name: str, beta: Any) -> None:

@@ -37,6 +37,12 @@ def test_the_optimizer_runs_only_when_it_emits(step):
     assert len(runs) == 2 and tx.has_updated(state)
 
 
+def test_injected_hyperparameters_without_jit():
+    """They are then constants inside a traced branch."""
+    tx, params = optim.MultiSteps(optim.inject_hyperparams(optim.adam)(0.5, max_grad_norm=1.0), 1), jnp.ones(2)
+    np.testing.assert_allclose(optim.step(tx, params, tx.init(params), params)[0], 0.5, rtol=1e-5)
+
+
 def test_one_bad_microbatch_costs_one_update(backend):
     tx, params = optim.MultiSteps(optim.adamw(1e-2, skip_nonfinite=True), 2), jnp.ones(2)
     grads = jnp.ones((40, 2)).at[6, 0].set(jnp.inf)
