@@ -62,6 +62,7 @@ def _step(
             raise ValueError(f"should_skip_update_fn must return a boolean scalar first; got {jax.typeof(skip)}")
         skip_state, request = request.unless_skipped(new_skip_state, skip_state), request.skipping(skip)
 
+    @jax.numpy_dtype_promotion("standard")
     def add(gradient: Any, total: Any) -> Any:
         if not trees.is_gradient(gradient):
             return total

@@ -24,9 +24,10 @@ class Request(NamedTuple):
         """The gradients times `factor`, for whatever cannot take that in."""
 
         def scale(gradient: Any) -> Any:
-            return (
-                (gradient * self.factor).astype(jnp.result_type(gradient)) if trees.is_gradient(gradient) else gradient
-            )
+            if not trees.is_gradient(gradient):
+                return gradient
+            with jax.numpy_dtype_promotion("standard"):
+                return (gradient * self.factor).astype(jnp.result_type(gradient))
 
         return grads if self.factor is None else jax.tree.map(scale, grads)
 

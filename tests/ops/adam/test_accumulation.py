@@ -85,7 +85,8 @@ def test_16_bit_gradients_add_up_in_float32():
     tx, params = optim.MultiSteps(optim.adam(0.1, nu_dtype=F32), 3, use_grad_mean=False), jnp.ones(2, BF16)
     step, state = jax.jit(functools.partial(optim.step, tx)), tx.init(params)
     for gradient in (1, 2**-10):
-        params, state = step(jnp.full(2, gradient, BF16), state, params)
+        with jax.numpy_dtype_promotion("strict"):
+            params, state = step(jnp.full(2, gradient, BF16), state, params)
     np.testing.assert_array_equal(state.acc_grads, 1 + 2**-10)
 
 
