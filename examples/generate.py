@@ -1,14 +1,12 @@
 """Continues a prompt greedily with a pretrained Llama or GPT-2 that runs on jaxkern."""
 
 import argparse
-import json
 import sys
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from tokenizers import Tokenizer
 
 import jaxkern as jk
 from examples import pretrained
@@ -32,7 +30,7 @@ def main() -> None:
     parser.add_argument("prompt", nargs="?", default="The capital of France is")
     parser.add_argument(
         "--model",
-        default="HuggingFaceTB/SmolLM2-135M-Instruct",
+        default=pretrained.DEFAULT,
         help="a name on the Hugging Face hub, such as openai-community/gpt2, or a folder (default: %(default)s)",
     )
     parser.add_argument("--tokens", type=int, default=24, help="how many to generate, at most")
@@ -40,8 +38,7 @@ def main() -> None:
     try:
         folder = pretrained.fetch(args.model)
         model, variables = pretrained.load(folder)
-        with pretrained.naming(folder / "tokenizer.json") as file:
-            tokenizer: Any = Tokenizer.from_str(json.dumps(json.loads(file.read_bytes())))
+        tokenizer = pretrained.load_tokenizer(folder)
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {args.model}: {str(error).splitlines()[0]}")
     tokens = tokenizer.encode(args.prompt).ids

@@ -12,13 +12,16 @@ import jax
 import jax.numpy as jnp
 from flax import traverse_util
 from flax.core import FrozenDict, freeze
-from huggingface_hub import snapshot_download
+from huggingface_hub import hf_hub_download, snapshot_download
+from huggingface_hub.errors import EntryNotFoundError
 from safetensors import SafetensorError
 from safetensors.flax import load_file
+from tokenizers import Tokenizer
 
 import jaxkern as jk
 from jaxkern.linen import LayerNorm, RMSNorm, RoPE
 
+DEFAULT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 # By their names in config.json.
 ACTIVATIONS: dict[str, Any] = {
     **dict.fromkeys(("silu", "swish"), nn.silu),
@@ -99,7 +102,11 @@ def fetch(name: str) -> pathlib.Path:
     """The folder that holds the model: `name` itself, or a download from the hub."""
     if pathlib.Path(name).is_dir():
         return pathlib.Path(name)
-    return pathlib.Path(snapshot_download(name, allow_patterns=["config.json", "tokenizer.json", "model*.safetensors"]))
+    try:  # By name, which also works on mirrors of the hub that list no files.
+        files = [hf_hub_download(name, file) for file in ("config.json", "tokenizer.json", "model.safetensors")]
+        return pathlib.Path(files[0]).parent
+    except EntryNotFoundError:  # A large model is in several files.
+        return pathlib.Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
 
 
 @contextlib.contextmanager
@@ -152,3 +159,8 @@ def load(folder: pathlib.Path) -> tuple[Any, Any]:
 
     shapes = jax.eval_shape(model.init, jax.random.key(0), jnp.zeros((1, 1), jnp.int32))
     return model, traverse_util.path_aware_map(weight, shapes)
+
+
+def load_tokenizer(folder: pathlib.Path) -> Any:
+    with naming(folder / "tokenizer.json") as file:
+        return Tokenizer.from_str(json.dumps(json.loads(file.read_bytes())))

@@ -5,8 +5,9 @@ import sys
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import save_file
 
-from examples import train
+from examples import generate, pretrained, train
 from tests.support import normal
 
 
@@ -46,19 +47,20 @@ TINY_LLAMA = {
 }
 
 
-@pytest.fixture
-def load_llama(tmp_path):
-    """Loads a folder with tiny weights and the given config.json, and returns some logits."""
-    from safetensors.numpy import save_file
-
-    from examples import pretrained
-
+def save_tiny_weights(folder):
     shapes = {"embed_tokens": (8, 8), "lm_head": (8, 8), "norm": 8, "layers.0.mlp.down_proj": (8, 4)}
     shapes |= {f"layers.0.self_attn.{name}_proj": (8, 8) for name in "qkvo"}
     shapes |= {f"layers.0.mlp.{name}_proj": (4, 8) for name in ("gate", "up")}
     shapes |= {f"layers.0.{name}_layernorm": 8 for name in ("input", "post_attention")}
+    shapes |= {name.replace(".0.", ".1."): shape for name, shape in shapes.items()}
     weights = {f"{name}.weight": normal(i, shape) for i, (name, shape) in enumerate(shapes.items())}
-    save_file(weights, tmp_path / "model.safetensors")
+    save_file(weights, folder / "model.safetensors")
+
+
+@pytest.fixture
+def load_llama(tmp_path):
+    """Loads a folder with tiny weights and the given config.json, and returns some logits."""
+    save_tiny_weights(tmp_path)
 
     def load(text, encoding="utf-8"):
         (tmp_path / "config.json").write_text(text if isinstance(text, str) else json.dumps(text), encoding)
@@ -95,13 +97,10 @@ def test_a_bad_config_gets_one_line_that_names_it(load_llama, config, message):
 def test_pretrained_models_equal_transformers(name):
     import torch
     import transformers
-    from tokenizers import Tokenizer
-
-    from examples import generate, pretrained
 
     folder = pretrained.fetch(name)
     model, variables = pretrained.load(folder)
-    prompt = Tokenizer.from_file(str(folder / "tokenizer.json")).encode("The capital of France is").ids
+    prompt = pretrained.load_tokenizer(folder).encode("The capital of France is").ids
     stock, tokens = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32), list(prompt)
     with torch.no_grad():
         for _ in range(8):

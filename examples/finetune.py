@@ -1,0 +1,134 @@
+"""Fine-tunes a pretrained Llama on your text. Run the same command again to go on from the last checkpoint.
+
+The model is stock nnx. jaxkern comes in on the two lines marked "Changed", and --stock leaves those out.
+"""
+
+import argparse
+import hashlib
+import pathlib
+import sys
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import orbax.checkpoint as ocp
+from flax import nnx
+from rich import progress
+
+import jaxkern as jk
+import jaxkern.nnx
+from examples import llama_nnx, pretrained
+from jaxkern import optim
+
+# A run goes on only with the same values of these, and the same text.
+SETTINGS = ("model", "batch", "accumulate", "context", "learning_rate")
+
+
+def create_optimizer(model: nnx.Module, args: argparse.Namespace) -> nnx.Optimizer:
+    library: Any
+    library, kind = (optax, nnx.Optimizer) if args.stock else (optim, jaxkern.nnx.Optimizer)  # Changed.
+    adamw = library.adamw(optax.linear_schedule(args.learning_rate / 10, args.learning_rate, 10), b2=0.95)
+    tx = library.MultiSteps(library.chain(optax.clip_by_global_norm(1.0), adamw), args.accumulate)
+    return kind(model, tx, wrt=nnx.Param)
+
+
+@nnx.jit(static_argnums=3, donate_argnums=(0, 1))  # Donation lets the optimizer work in place.
+def microbatch(model: Any, optimizer: nnx.Optimizer, windows: jax.Array, stock: bool) -> jax.Array:
+    def loss_fn(model: Any) -> jax.Array:
+        logits = model(windows[:, :-1]).astype(jnp.float32)
+        return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
+
+    loss, grads = nnx.value_and_grad(loss_fn if stock else jk.accelerate(loss_fn))(model)  # Changed.
+    optimizer.update(model, grads)
+    return loss
+
+
+def windows_of(tokens: np.ndarray, step: int, args: argparse.Namespace) -> np.ndarray:
+    """A step's microbatches. They depend on its number alone, so a resumed run sees the same ones."""
+    starts = np.random.default_rng(step).integers(len(tokens) - args.context, size=(args.accumulate, args.batch, 1))
+    return tokens[starts + np.arange(args.context + 1)]
+
+
+def train(model: nnx.Module, tokens: np.ndarray, args: argparse.Namespace) -> list[float]:
+    """The losses of the steps that were left to take."""
+    optimizer, losses = create_optimizer(model, args), []
+    run = {name: getattr(args, name) for name in SETTINGS} | {"text": hashlib.sha256(tokens.data).hexdigest()}
+    options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
+    with ocp.CheckpointManager(args.output.resolve() / "checkpoints", options=options) as checkpoints:
+        if done := checkpoints.latest_step() or 0:
+            saved = checkpoints.metadata(done).custom_metadata or {}
+            if changed := [name for name in run if saved.get(name) != run[name]]:
+                sys.exit(f"error: {args.output} holds a run with another {changed[0]}; choose another --output")
+            state = checkpoints.restore(done, args=ocp.args.StandardRestore(nnx.state((model, optimizer))))
+            nnx.update((model, optimizer), state)
+            print(f"resumed after step {done}")
+        if not args.stock:
+            print(jk.explain(microbatch, model, optimizer, windows_of(tokens, 0, args)[0], False))
+        columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
+        with progress.Progress(*columns) as bar:
+            task = bar.add_task("compiling", total=args.steps, completed=done)
+            for step in range(done + 1, args.steps + 1):
+                batch = [microbatch(model, optimizer, each, args.stock) for each in windows_of(tokens, step, args)]
+                losses.append(float(np.mean(batch)))
+                if not np.isfinite(losses[-1]):
+                    sys.exit(f"error: the loss is {losses[-1]} at step {step}; try a lower --learning-rate")
+                bar.update(task, advance=1, description=f"loss {losses[-1]:.3f}")
+                if step % args.save_every == 0 or step == args.steps:
+                    checkpoints.save(
+                        step, args=ocp.args.StandardSave(nnx.state((model, optimizer))), custom_metadata=run
+                    )
+    return losses
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(
+        prog="python -m examples.finetune", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
+    )
+    parser.add_argument("text", type=pathlib.Path, help="a file of text, in UTF-8")
+    parser.add_argument("--model", default=pretrained.DEFAULT, help="a name on the Hugging Face hub, or a folder")
+    parser.add_argument("--output", type=pathlib.Path, default="finetuned", help="for checkpoints and the new model")
+    numbers = {
+        "--steps": (100, "updates in the whole run"),
+        "--accumulate": (4, "microbatches in an update"),
+        "--batch": (2, "sequences in a microbatch"),
+        "--context": (256, "tokens in a sequence"),
+        "--save-every": (20, "updates between checkpoints"),
+        "--learning-rate": (5e-5, "after ten updates of warm-up"),
+    }
+    for flag, (default, meaning) in numbers.items():
+        parser.add_argument(flag, type=type(default), default=default, help=meaning, metavar="N")
+    parser.add_argument("--stock", action="store_true", help="use plain flax and optax")
+    args = parser.parse_args()
+    for flag in numbers:
+        if not 0 < (value := getattr(args, flag[2:].replace("-", "_"))) < np.inf:
+            parser.error(f"{flag} must be positive; got {value}")
+    return args
+
+
+def main() -> list[float]:
+    args = parse_arguments()
+    try:
+        with pretrained.naming(args.text):
+            text = args.text.read_text("utf-8-sig")
+        if any(args.output.glob("*.safetensors")) and not (args.output / "checkpoints").is_dir():
+            raise ValueError(f"{args.output} holds another model; choose another --output")
+        folder = pretrained.fetch(args.model)
+        tokens = np.array(pretrained.load_tokenizer(folder).encode(text).ids, np.int32)
+        if len(tokens) <= args.context:
+            raise ValueError(f"{args.text} has {len(tokens)} tokens, and needs more than --context {args.context}")
+        model = llama_nnx.load(folder, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
+        if folder.resolve() == args.output.resolve():
+            raise ValueError("--output would overwrite --model; choose another folder")
+        args.output.mkdir(parents=True, exist_ok=True)
+    except (OSError, ValueError) as error:
+        sys.exit(f"error: {str(error).splitlines()[0]}")
+    losses = train(model, tokens, args)
+    llama_nnx.save(model, args.output, folder)
+    print(f"saved; try it with: python -m examples.generate --model {args.output}")
+    return losses
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,112 @@
+import json
+import sys
+from pydoc_data.topics import topics
+
+import jax
+import numpy as np
+import pytest
+import tokenizers
+
+from examples import finetune, generate, llama_nnx, pretrained
+from jaxkern._gpu import card
+from tests.test_examples import TINY_LLAMA, save_tiny_weights
+
+WORDS = ["?", "the", "quick", "brown", "fox", "jumps", "over", "it"]
+TEXT = "the quick brown fox\njumps over it\n" * 8
+
+
+@pytest.fixture
+def run(tmp_path, monkeypatch):
+    """Runs the example on a tiny model in `tmp_path`, and on the program that `accelerate` would give a GPU."""
+    monkeypatch.setattr(card, "attached_cards", lambda: (card.Card(),))
+    monkeypatch.chdir(tmp_path)
+    (model := tmp_path / "tiny").mkdir()
+    save_tiny_weights(model)
+    (model / "config.json").write_text(json.dumps(TINY_LLAMA | {"num_hidden_layers": 2}))
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel({word: i for i, word in enumerate(WORDS)}, "?"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    tokenizer.save(str(model / "tokenizer.json"))
+    (tmp_path / "text").write_text(TEXT)
+
+    def run(*arguments, text="text"):
+        usual = "--model tiny --steps 4 --context 8 --accumulate 2 --save-every 2 --learning-rate 0.1"
+        monkeypatch.setattr(sys, "argv", ["finetune", text, *usual.split(), *arguments])
+        return finetune.main()
+
+    return run
+
+
+def logits(folder):
+    model, variables = pretrained.load(folder)
+    return jax.jit(model.apply)(variables, np.array([[1, 2, 3]]))
+
+
+def test_it_trains_as_stock_does_and_resumes_to_the_same_bits(run, tmp_path, monkeypatch, capsys):
+    losses = run("--output", "unbroken")
+    assert "add_rms_norm" in capsys.readouterr().out
+    np.testing.assert_allclose(losses, run("--stock", "--output", "stock"), rtol=1e-3)
+
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        windows_of = finetune.windows_of
+
+        def killed_at_the_last_step(tokens, step, args):
+            if step == 4:
+                raise KeyboardInterrupt
+            return windows_of(tokens, step, args)
+
+        patch.setattr(finetune, "windows_of", killed_at_the_last_step)
+        run()
+    (tmp_path / "saved on Windows").write_text(TEXT, "utf-8-sig", newline="\r\n")
+    assert run(text="saved on Windows") == losses[2:]
+    np.testing.assert_array_equal(logits(tmp_path / "finetuned"), logits(tmp_path / "unbroken"))
+    assert abs(logits(tmp_path / "finetuned") - logits(tmp_path / "tiny")).max() > 0.1
+
+    with pytest.raises(SystemExit, match="holds a run with another batch"):
+        run("--batch", "3")
+    monkeypatch.setattr(sys, "argv", ["generate", "the quick", "--model", "finetuned", "--tokens", "2"])
+    generate.main()
+    assert capsys.readouterr().out.splitlines()[-1].startswith("the quick ")
+
+
+def test_the_nnx_model_is_the_linen_one_and_saves_what_it_loaded(run, tmp_path):
+    model, want = llama_nnx.load(tmp_path / "tiny", np.float32), logits(tmp_path / "tiny")
+    np.testing.assert_allclose(model(np.array([[1, 2, 3]])), want, rtol=1e-4, atol=1e-4)
+    llama_nnx.save(model, tmp_path, tmp_path / "tiny")
+    np.testing.assert_array_equal(logits(tmp_path), want)
+
+
+@pytest.mark.parametrize(
+    ("arguments", "text", "message"),
+    [
+        ([], "missing", "No such file or directory: 'missing'"),
+        ([], "tiny", "Is a directory: 'tiny'"),
+        ([], "utf-16", "utf-16: 'utf-8' codec can't decode"),
+        (["--context", "56"], "text", "text has 56 tokens, and needs more than --context 56"),
+        (["--output", "tiny"], "text", "tiny holds another model"),
+        (["--output", "text"], "text", "File exists: 'text'"),
+    ],
+)
+def test_bad_input_gets_one_line(run, tmp_path, arguments, text, message):
+    (tmp_path / "utf-16").write_text(TEXT, "utf-16")
+    with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
+        run(*arguments, text=text)
+
+
+@pytest.mark.download
+def test_the_first_losses_on_real_weights_are_those_without_jaxkern(run, tmp_path):
+    (tmp_path / "text").write_text(topics["types"], "utf-8")
+    flags = (
+        "--model",
+        pretrained.DEFAULT,
+        "--steps",
+        "3",
+        "--context",
+        "32",
+        "--learning-rate",
+        "1e-3",
+        "--save-every",
+        "3",
+    )
+    ours, stock = run(*flags), run(*flags, "--stock", "--output", "stock")
+    np.testing.assert_allclose(ours, stock, rtol=1e-4)
+    assert max(ours) < 5  # Untrained weights would give 10.8.
