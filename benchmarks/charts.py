@@ -31,10 +31,27 @@ def draw(runs: dict[str, Run], folder: pathlib.Path) -> None:
     with mpl.rc_context(
         {"svg.hashsalt": "jaxkern", "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     ):
-        for name, plot in (("ops", _ops), ("curves", _curves)):
+        for name, plot in (("steps", _steps), ("ops", _ops), ("curves", _curves)):
             figure = Figure(figsize=(9, 3.6), layout="constrained")
             plot(figure, runs)
             figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
+
+
+def _steps(figure: Figure, runs: dict[str, Run]) -> None:
+    models, (ours, _) = runs["train_step"]["models"], BARS[OURS]
+    speed, memory = figure.subplots(1, 2, sharey=True)
+    for offset, way, colour in ((-0.2, "stock", "#999999"), (0.2, "accelerate", ours)):
+        places = np.arange(len(models)) + offset
+        gains = [each["stock"]["ms"] / each[way]["ms"] for each in models.values()]
+        bars = speed.barh(places, gains, 0.38, color=colour, label="stock flax and optax" if way == "stock" else OURS)
+        speed.bar_label(bars, fmt="" if way == "stock" else "%.2fx", padding=2)
+        peaks = [each[way]["peak_bytes"] / 1e9 for each in models.values()]
+        memory.bar_label(memory.barh(places, peaks, 0.38, color=colour), fmt="%.1f", padding=2)
+    speed.set_yticks(range(len(models)), list(models))
+    speed.invert_yaxis()
+    speed.set(xlabel=f"speed of a train step, on an {runs['train_step']['card']}", xmargin=0.12)
+    memory.set(xlabel="peak memory, GB", xmargin=0.1)
+    figure.legend(loc="outside upper center", ncols=2, frameon=False)
 
 
 def _ops(figure: Figure, runs: dict[str, Run]) -> None:

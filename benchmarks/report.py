@@ -1,4 +1,4 @@
-"""Turns saved results into the tables and charts of docs/performance.md: `python -m benchmarks.report`."""
+"""Turns saved results into the tables and charts of the docs: `python -m benchmarks.report`."""
 
 import re
 from collections.abc import Iterable, Sequence
@@ -7,9 +7,16 @@ import numpy as np
 
 from benchmarks import tracing
 from benchmarks.case import OURS
-from benchmarks.saved import ROOT, Run, load, percent_of_copy
+from benchmarks.saved import RESULTS, ROOT, Run, load, percent_of_copy
 
-PAGE = ROOT / "docs/performance.md"
+PAGES = (ROOT / "docs/performance.md", RESULTS / "ops.md")
+# The rows that the manual shows, of an op that has more than four.
+_FEW = {
+    *(f"{shape} bfloat16" for shape in ("524288 x 128", "65536 x 1024", "16384 x 4096", "4096 x 16384")),
+    *("4 x 4096 x 32 x 128", "28 x 4096 x 9 x 64", "4 x 4096 x 32 x 128, turning 32"),
+    *("65536 x 1024", "4096 x 16384", "1336 x 50257"),
+    *("GPT-2 124M", "GPT-2 124M, clipped", "Llama-shaped 362M, clipped", "200 leaves of 16384"),
+}
 _LAUNCHES = {
     "graph_launches": "CUDA graphs",
     "launches_outside_graphs": "other launches",
@@ -27,9 +34,11 @@ def machine(run: Run) -> str:
     return f"{run['card']}{copy}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
 
 
-def op_table(run: Run, op: str) -> str:
+def op_table(run: Run, op: str, *, few: bool = False) -> str:
     """Our time and share of copy speed, and how many times as long each peer takes."""
     cases = [case for case in run["cases"] if case["op"] == op]
+    if few and len(cases) > 4:
+        cases = [case for case in cases if case["label"] in _FEW] or cases[:4]
     peers = list(dict.fromkeys(name for case in cases for name in case["contenders"] if name != OURS))
 
     def row(case: Run) -> list[str]:
@@ -43,6 +52,11 @@ def op_table(run: Run, op: str) -> str:
         return [case["label"], f"{ours['us']:.1f}", f"{percent_of_copy(run, case, OURS):.1f}%", *ratios]
 
     return table([op, "µs", "of copy speed", *peers], map(row, cases))
+
+
+def every_op_table(run: Run) -> str:
+    ops = dict.fromkeys(case["op"] for case in run["cases"])
+    return "\n\n".join(f"## {op}\n\n{op_table(run, op)}" for op in ops)
 
 
 def compile_table(run: Run) -> str:
@@ -143,8 +157,9 @@ def main() -> None:
     from benchmarks.charts import draw  # Only here, so that timing needs no matplotlib.
 
     runs = load()
-    draw(runs, PAGE.parent)
-    PAGE.write_text(fill(PAGE.read_text(), runs))
+    draw(runs, ROOT / "docs")
+    for page in PAGES:
+        page.write_text(fill(page.read_text(), runs))
 
 
 def fill(page: str, runs: dict[str, Run]) -> str:
@@ -154,6 +169,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
         name, *parts = match[2].split()
         special = {
             "machine": machine,
+            "every_op": every_op_table,
             "compile": compile_table,
             "offload": offload_table,
             "memory": memory_table,
@@ -162,7 +178,9 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "rewrite": rewrite_table,
             "curves": curve_table,
         }
-        texts = [special[part](runs[name]) if part in special else op_table(runs[name], part) for part in parts]
+        texts = [
+            special[part](runs[name]) if part in special else op_table(runs[name], part, few=True) for part in parts
+        ]
         return f"{match[1]}\n" + "\n\n".join(texts) + "\n<!-- end -->"
 
     return re.sub(r"(<!-- (?!end)(.*?) -->).*?<!-- end -->", section, page, flags=re.DOTALL)

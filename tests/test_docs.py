@@ -53,8 +53,20 @@ def test_each_reference_has_its_ops_arguments():
         assert list(ours.values())[:-1] == list(reference.values()) and list(ours)[-1] == "backend"
 
 
-def test_the_performance_page_shows_the_saved_results():
-    assert report.fill(report.PAGE.read_text(), saved.load()) == report.PAGE.read_text()
+@pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
+def test_the_tables_show_the_saved_results(page):
+    assert report.fill(page.read_text(), saved.load()) == page.read_text()
+
+
+def test_every_link_has_its_file_and_heading():
+    for page in (ROOT / "README.md", *ROOT.glob("docs/*.md"), *report.PAGES):
+        prose = re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+        for file, anchor in re.findall(r"\]\((?!https:)([^)#]*)#?([^)]*)\)", prose):
+            target = page.parent / file if file else page
+            assert target.exists(), f"{page.name}: {file}"
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE) if anchor else ()
+            anchors = [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+            assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
 def test_benchmarks_say_when_there_is_no_gpu(monkeypatch):
