@@ -15,7 +15,7 @@ from jaxkern._engines.leaves.chunk import Chunk
 from jaxkern._engines.leaves.kernel import map_chunks
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import overwrite
-from jaxkern._ops.adam import chains, eight_bits, reference
+from jaxkern._ops.adam import callers, eight_bits, reference
 from jaxkern._ops.adam.blocks import BLOCK
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options, Squares
 from jaxkern._ops.adam.state import Quantized
@@ -71,7 +71,7 @@ class Step(Op):
         if self.options.apply or operands.in_8_bits:
             return None
         if len(operands.leaves) > 1 and size(operands.leaves[0].mu) < LARGE_LEAF:
-            return chains.conditional_drawback()
+            return callers.conditional_drawback()
         return "XLA fuses large or lone updates with optax.apply_updates"
 
     def reference(self, operands: StepOperands) -> tuple[Leaf, ...]:
@@ -122,7 +122,7 @@ class SumOfSquares(Op):
         return Signature(NormOperands(gradients, scale="One"), results="", separate=True)
 
     def drawback(self, operands: NormOperands) -> str | None:
-        return chains.conditional_drawback()
+        return callers.conditional_drawback()
 
     def reference(self, operands: NormOperands) -> Squares:
         return reference.sums_of_squares(operands.gradients, operands.scale[0])

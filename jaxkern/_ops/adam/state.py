@@ -7,7 +7,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import jax
-import optax
 
 from jaxkern._ops.adam.settings import Settings
 
@@ -72,7 +71,7 @@ def parts_of(x: Any) -> tuple[Any, ...]:
     return x.parts if isinstance(x, Pieces) else (x,)
 
 
-def pack(settings: Settings, moments: optax.ScaleByAdamState, link_states: list[Any], extra: ExtraState) -> Any:
+def pack(settings: Settings, moments: Any, link_states: list[Any], extra: ExtraState) -> Any:
     state = (moments, *link_states, *[extra] * _has_extra(settings))
     return state if len(state) > 1 else moments
 

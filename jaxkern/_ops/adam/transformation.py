@@ -11,7 +11,7 @@ import jax.numpy as jnp
 import optax
 
 from jaxkern._core import checks, notes
-from jaxkern._ops.adam import blocks, chains, clipping, coefficients, launches, trees
+from jaxkern._ops.adam import blocks, callers, chains, clipping, coefficients, launches, trees
 from jaxkern._ops.adam.one_pass import OnePassUpdate, Request
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
@@ -85,7 +85,7 @@ class Adam(Settings):
         salts = coefficients.salts(self.seed, moments.count, live) if self.needs_noise else None
         stepped = self._step_leaves(options, c, [old[i] for i in live], [flags[i] for i in live], salts)
         if not apply and notes.explaining.value:
-            stepped = notes.mark(stepped, notes.Note("adam", chains.why_not_one_pass()))
+            stepped = notes.mark(stepped, notes.Note("adam", callers.why_not_one_pass()))
 
         changed = dict(zip(live, stepped, strict=True))
         new = [changed.get(i, leaf._replace(gradient=None)) for i, leaf in enumerate(old)]
