@@ -1,4 +1,6 @@
+import collections
 import os
+import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
 # XLA would tune every product of every test, in all the workers that share the GPU at once.
@@ -13,6 +15,22 @@ import jaxkern
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.default_backend() == "cpu":  # The tests' programs run once on tiny arrays: optimising them does not pay.
     jax.config.update("jax_disable_most_optimizations", True)
+
+
+def pytest_addoption(parser):
+    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one in N of each test's CPU cases")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Every test keeps at least one case, and the same ones on every run."""
+    cases, share, dropped = collections.defaultdict(list), config.getoption("--one-in"), set()
+    for item in items:
+        if not item.get_closest_marker("gpu"):
+            cases[item.nodeid.partition("[")[0]].append(item)
+    for name, each in cases.items():
+        dropped.update(random.Random(name).sample(each, len(each) * (share - 1) // share))
+    config.hook.pytest_deselected(items=list(dropped))
+    items[:] = [item for item in items if item not in dropped]
 
 
 def has_gpu():
