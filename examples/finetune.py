@@ -56,7 +56,8 @@ def train(model: nnx.Module, tokens: np.ndarray, args: argparse.Namespace) -> li
     optimizer, losses = create_optimizer(model, args), []
     run = {name: getattr(args, name) for name in SETTINGS} | {"text": hashlib.sha256(tokens.data).hexdigest()}
     options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
-    with ocp.CheckpointManager(args.output.resolve() / "checkpoints", options=options) as checkpoints:
+    folder, handler = args.output.resolve() / "checkpoints", ocp.StandardCheckpointHandler()
+    with ocp.CheckpointManager(folder, options=options, item_handlers=handler) as checkpoints:
         if done := checkpoints.latest_step() or 0:
             saved = checkpoints.metadata(done).custom_metadata or {}
             if changed := [name for name in run if saved.get(name) != run[name]]:

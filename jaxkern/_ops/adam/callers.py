@@ -18,19 +18,21 @@ def conditional_drawback() -> str | None:
 
 def why_not_one_pass() -> str:
     """Names what is calling Adam's `update`, where `optim.step` would have updated the parameters in the same pass."""
+    lost = "it is off the one-pass path, because "
     optax_calls, flax_class = [], None  # From the inside out.
     frame, borrowed = inspect.currentframe(), False
     while frame := frame and frame.f_back:
         library, name = _library(frame), _function(frame)
         if (library, name) == ("jaxkern", "_through_optax"):  # Our wrappers call optax's, which then call back.
             borrowed = frame.f_code.co_name != name
+        elif (library, name) == ("jaxkern", "run_link") and not optax_calls:
+            return f"{lost}it is not in its chain's last link; for groups of parameters, use jaxkern.optim.partition"
         elif library == "optax" and name != "with_extra_args_support" and not borrowed:
             optax_calls.append(name)
         elif library == "flax" and name in ("TrainState", "Optimizer"):
             flax_class = name
     # optax's partition is made of its masked.
     wrapper = "partition" if optax_calls[:2] == ["masked", "partition"] else next(iter(optax_calls), None)
-    lost = "it is off the one-pass path, because "
     if wrapper == "chain":
         return f"{lost}of optax.chain; use jaxkern.optim.chain, with Adam as the last link"
     if wrapper in _WRAPPERS:

@@ -243,3 +243,13 @@ def test_a_copy_steps_alike(clone):
 def test_state_of_another_kind_is_refused(name):
     with pytest.raises(ValueError, match=r"must come from this optimizer's init, but .*State where this has a tuple"):
         optim.step(nested(optim, [name]), tree(1), adamw(optim).init(tree(0)), tree(0))
+
+
+def test_groups_in_a_chain_of_masks_step_as_under_partition_and_are_told_of_it():
+    adam, params = optim.adam(2**-7, master_weights=True, nu_dtype=F32), [jnp.ones(2, BF16)] * 2
+    chained = optim.chain(optim.masked(adam, [True, False]), optim.masked(adam, [False, True]))
+    step = functools.partial(optim.step, chained)
+    assert_same_bits(
+        step(params, chained.init(params), params)[0], optim.step(adam, params, adam.init(params), params)[0]
+    )
+    assert "use jaxkern.optim.partition" in str(jk.explain(step, params, chained.init(params), params))
