@@ -246,7 +246,7 @@ def test_state_of_another_kind_is_refused(name):
 
 
 def test_groups_in_a_chain_of_masks_step_as_under_partition_and_are_told_of_it():
-    adam, params = optim.adam(2**-7, master_weights=True, nu_dtype=F32), [jnp.ones(2, BF16)] * 2
+    adam, params = optim.adam(2**-7, master_weights=True, nu_dtype=F32), [jnp.ones(n, BF16) for n in (2, 3)]
     chained = optim.chain(optim.masked(adam, [True, False]), optim.masked(adam, [False, True]))
     step = functools.partial(optim.step, chained)
     assert_same_bits(
