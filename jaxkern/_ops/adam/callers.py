@@ -19,8 +19,8 @@ def conditional_drawback() -> str | None:
 def why_not_one_pass() -> str:
     """Names what is calling Adam's `update`, where `optim.step` would have updated the parameters in the same pass."""
     lost = "it is off the one-pass path, because "
-    optax_calls, flax_class = [], None  # From the inside out.
-    frame, borrowed = inspect.currentframe(), False
+    optax_calls: list[str] = []  # From the inside out.
+    frame, borrowed, flax_class = inspect.currentframe(), False, None
     while frame := frame and frame.f_back:
         library, name = _library(frame), _function(frame)
         if (library, name) == ("jaxkern", "_through_optax"):  # Our wrappers call optax's, which then call back.
