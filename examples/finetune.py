@@ -116,12 +116,12 @@ def main() -> list[float]:
         if any(args.output.glob("*.safetensors")) and not (args.output / "checkpoints").is_dir():
             raise ValueError(f"{args.output} holds another model; choose another --output")
         folder = pretrained.fetch(args.model)
+        if folder.resolve() == args.output.resolve():
+            raise ValueError("--output would overwrite --model; choose another folder")
         tokens = np.array(pretrained.load_tokenizer(folder).encode(text).ids, np.int32)
         if len(tokens) <= args.context:
             raise ValueError(f"{args.text} has {len(tokens)} tokens, and needs more than --context {args.context}")
         model = llama_nnx.load(folder, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
-        if folder.resolve() == args.output.resolve():
-            raise ValueError("--output would overwrite --model; choose another folder")
         args.output.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {str(error).splitlines()[0]}")

@@ -84,7 +84,7 @@ def load(folder: pathlib.Path, dtype: Any) -> Llama:
 
 
 def save(model: Llama, folder: pathlib.Path, original: pathlib.Path) -> None:
-    """Writes a folder that `examples.generate` and transformers load."""
+    """Writes a folder in Hugging Face's layout, which `examples.generate` loads."""
     weights = {}
     for (*module, kind), variable in nnx.to_flat_state(nnx.state(model)):
         arrays = np.asarray(variable[...]) if module[0] == "layers" else [np.asarray(variable[...])]

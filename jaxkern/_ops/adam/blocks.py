@@ -31,7 +31,7 @@ def zeros_like(param: Any, dtype: Any) -> Quantized:
 
 def check(path: str, moment: Any, dtype: Any, moment_bits: int | None) -> None:
     """Refuses a moment that `moment_bits` would not have made. `dtype` is that of its codes."""
-    advice = "docs/optimizers.md shows how to convert it"
+    advice = "docs/8-bit-adam.md shows how to convert it"
     if not isinstance(moment, Quantized):
         if moment_bits and suits(moment):
             raise mismatch(f"it holds the moments of {path} in {moment.dtype}, not in 8 bits; {advice}")

@@ -1,7 +1,7 @@
 """Adam's step on moments in 8 bits, in plain jnp. The kernel runs the same code on a chunk of an array.
 
 A code is a small float: the exponent and the first three mantissa bits of the moment over its block's largest.
-Saved state has this format, so a change needs a migration. docs/optimizers.md lays it out.
+Saved state has this format, so a change needs a migration. docs/8-bit-adam.md lays it out.
 """
 
 import functools
@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._core import precision
 from jaxkern._ops.adam import reference
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.state import Quantized
@@ -44,7 +45,7 @@ def step(
 def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
     """`step` on whole arrays, whose last axis is one block."""
     counter = functools.partial(reference.element_numbers, leaf.gradient)
-    return step(options, c, leaf, counter, salt, lambda x: jnp.max(x, axis=-1, keepdims=True))
+    return step(options, c, leaf, counter, salt, lambda x: precision.max_or_nan(x, -1)[..., None])
 
 
 def _decode(moment: Quantized) -> jax.Array:

@@ -115,7 +115,8 @@ def _extremes(value: Any) -> list[Any]:
     """The smallest and the largest number in an array; anything else as it is."""
     if not isinstance(value, jax.Array | np.ndarray) or not value.size:
         return [value]
-    return [np.asarray(value).min(), np.asarray(value).max()]  # Inside a trace, JAX's own would give tracers.
+    on_host = np.asarray(value)  # Inside a trace, JAX's own min and max would give tracers.
+    return [on_host.min(), on_host.max()]
 
 
 def _check_beta(name: str, beta: Any) -> None:

@@ -61,6 +61,8 @@ def retyped(tree: Any, like: Any) -> Any:
             return Pieces(tuple(one(x["parts"][i]) for i in range(len(x["parts"]))))
         return Quantized(**x) if keys == set(Quantized._fields) else x
 
+    if tree is None:
+        return None
     try:
         return jax.tree.map(lambda _, x: one(x), like, tree, is_leaf=lambda x: x is None)
     except ValueError:  # `trees.flatten` says how the trees differ.

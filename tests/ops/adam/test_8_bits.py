@@ -1,4 +1,4 @@
-"""Moments in 8 bits. The oracle reads them as docs/optimizers.md says, and steps in float64."""
+"""Moments in 8 bits. The oracle reads them as docs/8-bit-adam.md says, and steps in float64."""
 
 import functools
 import pickle
@@ -264,7 +264,7 @@ def step_from(maker, user, change=lambda state: state):
         (lambda: adamw(0.1, mu_dtype=BF16), "leave out mu_dtype and nu_dtype"),
         (lambda: optax.inject_hyperparams(optim.adam)(0.1, moment_bits=8).init(P), 'static_args="moment_bits"'),
         (step_from(adamw(0.1), adamw(jnp.ones(64))), "every hyperparameter must be a scalar"),
-        (step_from(optax.adamw(0.1), adamw(0.1)), "in float32, not in 8 bits; docs/optimizers.md"),
+        (step_from(optax.adamw(0.1), adamw(0.1)), "in float32, not in 8 bits; docs/8-bit-adam.md"),
         (step_from(adamw(0.1), optim.adamw(0.1)), "in 8 bits, which needs moment_bits=8"),
         (step_from(adamw(0.1), adamw(0.1), lambda state: optax.tree.cast(state, F32)), "needs codes in int8"),
     ],
