@@ -259,4 +259,4 @@ def _take_turn(prepare: Callable[..., Any], job: tuple[Any, ...], ready: Any, tu
 def _time(run: Callable[[], Any], size: int) -> dict[str, Any]:
     times = kernel_times(run, _SMALL_REPEATS if size < _SMALL_BYTES else _REPEATS)
     result: dict[str, Any] = {"us": round(sum(times), 3), "launches": len(times)}
-    return result | ({"kernels_us": [round(us, 2) for us in times]} if len(times) <= 4 else {})
+    return result | ({"kernels_us": [round(us, 2) for us in times]} if len(times) <= 8 else {})

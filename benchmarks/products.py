@@ -61,9 +61,11 @@ JOBS = [
     Job(_LOSS, 8192, 1024, 151936, chunk_size=4096),
     Job(_LOSS, 16384, 4096, 128256, chunk_size=4096),
     Job(_LOSS, 131072, 4096, 128256, chunk_size=4096, alone=True),
+    Job("gated_mlp", 16384, 576, 1536),
     Job("gated_mlp", 8192, 1024, 3072),
     Job("gated_mlp", 8192, 2048, 8192),
     Job("gated_mlp", 8192, 4096, 14336),
+    Job("mlp", 65536, 256, 1024),
     Job("mlp", 16384, 768, 3072),
     Job("mlp", 8192, 2048, 8192),
 ]

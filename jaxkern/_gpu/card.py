@@ -69,6 +69,7 @@ class Target:
     card: Card
     interpret: bool
     replicas: Any = None
+    side_by_side: int = 1  # Launches like this one that share its grid, and so the card.
 
     @classmethod
     def of(cls, *, interpret: bool, replicas: Any = None) -> "Target":
@@ -76,6 +77,11 @@ class Target:
         if interpret:  # One multiprocessor, so that even small tests go round the kernels' loops.
             card = dataclasses.replace(card, name="interpreter", multiprocessors=1, shared_memory_bytes=0)
         return cls(card, interpret, replicas)
+
+    @property
+    def multiprocessors(self) -> int:
+        """This launch's share of the card."""
+        return max(self.card.multiprocessors // self.side_by_side, 1)
 
 
 def target_cards() -> tuple[Card, ...]:

@@ -71,6 +71,15 @@ def ptx(code: str, constraints: str, args: Sequence[ir.Value], results: Sequence
     return [out] if results else []
 
 
+def butterfly(combine: str, registers: Sequence[str], lanes: int) -> str:
+    """PTX that reduces each float register over every `lanes` adjacent lanes. It needs a spare register, `other`."""
+    return "\n".join(
+        f"shfl.sync.bfly.b32 other, {each}, {1 << bit}, 31, -1; {combine} {each}, {each}, other;"
+        for bit in range(lanes.bit_length() - 1)
+        for each in registers
+    )
+
+
 def elements(register: ir.Value) -> list[ir.Value]:
     """The scalars in a register."""
     return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]
@@ -96,10 +105,15 @@ def gather(target: Target, ref: Ref, index: jax.Array, layout: Layout) -> jax.Ar
 
 def repeat(target: Target, value: jax.Array, layout: Layout, long_layout: Layout) -> jax.Array:
     """Repeats each element of a tile with one-element registers, to fill the registers of `long_layout`."""
-    times, (rows, columns) = long_layout.to_mgpu().vector_length, value.shape
-    if target.interpret:  # `jnp.repeat` changes the mesh's axis types, which the interpreter cannot follow.
-        return jnp.broadcast_to(value[..., None], (rows, columns, times)).reshape(rows, -1)
+    times = long_layout.to_mgpu().vector_length
+    if target.interpret:
+        return interpreted_repeat(value, times)
     return _rearrange(lambda xs: [x for x in xs for _ in range(times)], [value], layout, long_layout, times)
+
+
+def interpreted_repeat(value: jax.Array, times: int) -> jax.Array:
+    """`jnp.repeat` along the last axis. That changes the mesh's axis types, which the interpreter cannot follow."""
+    return jnp.broadcast_to(value[..., None], (*value.shape, times)).reshape(*value.shape[:-1], -1)
 
 
 def unzip(target: Target, value: jax.Array, layout: Layout, half_layout: Layout) -> list[jax.Array]:

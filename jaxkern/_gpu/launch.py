@@ -85,9 +85,8 @@ def side_by_side(
     operands = jax.tree.map(lambda x: x.reshape(count, *x.shape[axes:]), operands)
     if in_place:
         results = lax.map(functools.partial(launch, target), operands)
-    else:  # Each gets a part of the GPU.
-        card = dataclasses.replace(target.card, multiprocessors=max(target.card.multiprocessors // count, 1))
-        one = functools.partial(launch, dataclasses.replace(target, card=card))
+    else:
+        one = functools.partial(launch, dataclasses.replace(target, side_by_side=target.side_by_side * count))
         results = lax.map(one, operands, batch_size=_MAX_GRID) if count > _MAX_GRID else jax.vmap(one)(operands)
     return jax.tree.map(lambda x: x.reshape(*batch, *x.shape[1:]), results)
 

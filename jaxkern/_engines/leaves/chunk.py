@@ -56,7 +56,7 @@ class Chunk:
 
         def interpreted(i: int, size: int) -> list[jax.Array]:
             parts = (refs[i][self._span(refs, size)] for refs in lists)
-            return [jnp.pad(_repeated(part, size), (0, self.size - size)) for part in parts]
+            return [jnp.pad(inline.interpreted_repeat(part, size // len(part)), (0, self.size - size)) for part in parts]
 
         def load(of: ir.Type, address: ir.Value, mask: ir.Value | None, _: None) -> ir.Value:
             if mask is None:
@@ -85,9 +85,8 @@ class Chunk:
     def max_of_runs(self, value: jax.Array, length: int) -> jax.Array:
         """Each float32 element's maximum over its run. `length` is a power of two from 4 to 128, a warp's share."""
         if self.target.interpret:
-            return _repeated(value.reshape(-1, length).max(axis=1), self.size)
-        lanes = (1 << bit for bit in range((length // _VECTOR_LENGTH).bit_length() - 1))
-        shuffles = "".join(f"shfl.sync.bfly.b32 other, v, {lane}, 31, -1; max.NaN.f32 v, v, other;" for lane in lanes)
+            return inline.interpreted_repeat(value.reshape(-1, length).max(axis=1), length)
+        shuffles = inline.butterfly("max.NaN.f32", ["v"], length // _VECTOR_LENGTH)
         code = f".reg .f32 v, other; mov.f32 v, $1; {shuffles} mov.f32 $0, v;"
 
         def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
@@ -168,11 +167,6 @@ def _pick(leaf: ir.Value, pointers: Sequence[ir.Value], count: int) -> list[ir.V
         code.append(f"LEAF{i}: {moves} bra.uni DONE;")
     constraints = ",".join(["=l"] * n + ["r"] + ["l"] * len(pointers))
     return inline.ptx("\n".join([*code, "DONE:"]), constraints, [leaf, *pointers], [pointers[0].type] * n)
-
-
-def _repeated(x: jax.Array, size: int) -> jax.Array:
-    """For the interpreter, which cannot follow `jnp.repeat`'s change of the mesh's axis types."""
-    return jnp.broadcast_to(x[:, None], (len(x), size // len(x))).reshape(size)
 
 
 def _less(a: ir.Value, b: ir.Value) -> ir.Value:

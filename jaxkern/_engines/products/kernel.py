@@ -62,7 +62,7 @@ def map_product(
     )
     pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), pl.cdiv(width, BOX), transposed)
     down, across = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, epilogue.tile_columns)
-    clusters = min(max(target.card.multiprocessors // plan.cluster_size, 1), down * across)
+    clusters = min(max(target.multiprocessors // plan.cluster_size, 1), down * across)
     bands = pl.cdiv(down, max(plan.band_bytes // (plan.cluster_rows * width * x.itemsize), 1))
     all_rows, all_columns = down * plan.cluster_rows, across * epilogue.tile_columns
 

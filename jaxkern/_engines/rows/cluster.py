@@ -138,20 +138,13 @@ class ClusterReduction:
         mailbox, barrier, rank, parity = (f"${2 * count + i}" for i in range(4))
         combine = "add.rn.f32" if op == "add" else "max.NaN.f32"
         warps, sums = self.cluster.mailbox_shape[-1], range(count)
-
-        def butterfly(threads: int) -> list[str]:
-            return [
-                f"shfl.sync.bfly.b32 other, v{i}, {1 << bit}, 31, -1; {combine} v{i}, v{i}, other;"
-                for bit in range(threads.bit_length() - 1)
-                for i in sums
-            ]
-
+        butterfly = functools.partial(inline.butterfly, combine, [f"v{i}" for i in sums])
         code = [
             f".reg .f32 v<{count}>, other; .reg .b32 t, lane, box, mine, bar, peer; .reg .pred p;",
             f"mov.u32 t, %tid.x; and.b32 lane, t, 31; cvt.u32.u64 box, {mailbox};",
             f"bfe.u32 mine, t, 5, 2; mad.lo.u32 mine, {rank}, 4, mine; mad.lo.u32 mine, mine, 4, box;",
             *(f"mov.f32 v{i}, ${count + i};" for i in sums),
-            *butterfly(WARP),
+            butterfly(WARP),
         ]
         if self.cluster.blocks == 1:
             code += ["setp.eq.u32 p, lane, 0;"]
@@ -175,5 +168,5 @@ class ClusterReduction:
                 f"ld.shared.f32 other, [box+{4 * (warps * i + more)}]; {combine} v{i}, v{i}, other;"
                 for more in range(WARP, warps, WARP)
             ]
-        code += butterfly(min(warps, WARP))
+        code += [butterfly(min(warps, WARP))]
         return "\n".join(code + [f"mov.f32 ${i}, v{i};" for i in sums])

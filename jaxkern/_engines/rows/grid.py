@@ -15,6 +15,9 @@ from jaxkern._engines.rows.tiles import ColumnRange, Tile
 from jaxkern._gpu.card import WARPGROUP, Target
 from jaxkern._gpu.launch import Ref
 
+_WAVES = range(1, 5)
+_START_AND_END = 2  # A persistent block's first loads and its partial sums take about as long as so many tiles.
+
 
 @dataclasses.dataclass(frozen=True)
 class Grid:
@@ -38,7 +41,7 @@ class Grid:
             plan = dataclasses.replace(plan, warpgroups=warpgroups, cluster_size=cluster_size)
         # A few rows get a smaller tile, with the same threads along each row and so the same bits.
         thread_rows = min(WARPGROUP // plan.threads_per_row, 1 << (rows.bit_length() - 1))
-        rows_per_thread = max(1, min(plan.rows_per_thread, rows // (thread_rows * target.card.multiprocessors)))
+        rows_per_thread = max(1, min(plan.rows_per_thread, rows // (thread_rows * target.multiprocessors)))
         if not may_overlap:  # Tiles that divide the rows.
             thread_rows = math.gcd(thread_rows, rows)
             rows_per_thread = math.gcd(rows_per_thread, rows // thread_rows)
@@ -58,8 +61,14 @@ class Grid:
         """For each of the plan's `row_splits`. A block that is launched alone counts as a cluster of one."""
         if self.plan.blocks_per_sm is None:
             return self.tiles
-        blocks = int(self.plan.blocks_per_sm * self.target.card.multiprocessors)
-        return min(self.tiles, max(blocks // (self.plan.cluster_size * self.plan.row_splits), 1))
+        blocks, launches = int(self.plan.blocks_per_sm * self.target.card.multiprocessors), self.target.side_by_side
+        resident = max(blocks // (self.plan.cluster_size * self.plan.row_splits), 1)
+
+        def steps(clusters: int) -> int:
+            return pl.cdiv(clusters * launches, resident) * (pl.cdiv(self.tiles, clusters) + _START_AND_END)
+
+        # Launches that do not divide the card evenly can fill it better in several waves of shorter loops.
+        return min((min(self.tiles, max(waves * resident // launches, 1)) for waves in _WAVES), key=steps)
 
     @property
     def chunks_per_warpgroup(self) -> int:
