@@ -21,7 +21,7 @@ import jaxkern as jk
 from benchmarks import harness, report, saved, steps
 from benchmarks.case import OURS, both_passes, installed, random, to_torch
 
-SECONDS = 0.15  # Of one turn. Each contender gets three.
+SECONDS, TURNS = 0.2, 4  # Each contender gets so many turns of this length, after one to warm up.
 _TOLERANCE = 3e-2  # Against stock JAX, for both round to bfloat16.
 _LOSS, _STOCK = "linear_cross_entropy", "stock JAX"
 
@@ -160,7 +160,8 @@ def _prepare_torch(job: Job) -> steps.Measure:
     (x, *others), given = jax.tree.map(to_torch, jax.jit(job.inputs)())
     arrays = [each.requires_grad_() for each in (x, *(each.t().contiguous() for each in others))]
     given = given.long() if job.op == _LOSS else given
-    runs, facts = {name: functools.partial(f, arrays, given) for name, f in in_torch(job).items()}, {}
+    runs: dict[str, Any] = {name: functools.partial(f, arrays, given) for name, f in in_torch(job).items()}
+    facts = {}
     for name, run in runs.items():
         samples = [_corner(y).double().cpu().numpy() for y in run()]
         torch.cuda.reset_peak_memory_stats()
@@ -169,6 +170,8 @@ def _prepare_torch(job: Job) -> steps.Measure:
         facts[name]["samples"] = samples
         del results
         torch.cuda.empty_cache()
+    if job.op != _LOSS:  # PyTorch's host code takes longer than a small MLP does on the GPU.
+        runs = {name: _as_cuda_graph(run) for name, run in runs.items()}
 
     def measure() -> dict[str, Any]:
         times = _in_long_queues(runs, lambda _: torch.cuda.synchronize())
@@ -177,12 +180,29 @@ def _prepare_torch(job: Job) -> steps.Measure:
     return measure
 
 
+def _as_cuda_graph(run: Callable[[], Any]) -> Callable[[], Any]:
+    import torch
+
+    graph, stream = torch.cuda.CUDAGraph(), torch.cuda.Stream()
+    torch.cuda.synchronize()
+    with torch.cuda.stream(stream):  # cuBLAS sets up a workspace for each stream, which it cannot do in a capture.
+        run()
+    with torch.cuda.graph(graph, stream=stream):
+        results = run()
+
+    def replay() -> Any:
+        graph.replay()
+        return results
+
+    return replay
+
+
 def _corner(y: Any) -> Any:
     return y[(slice(256),) * y.ndim]
 
 
 def _in_long_queues(runs: Mapping[str, Callable[[], Any]], wait: Callable[[Any], Any]) -> dict[str, float]:
-    """The median milliseconds of each. They take turns, so that all meet the card equally hot."""
+    """The median milliseconds of each. They take turns, back and forth, so that all meet the card equally hot."""
 
     def timed(run: Callable[[], Any], calls: int) -> float:
         start = time.perf_counter()
@@ -192,7 +212,8 @@ def _in_long_queues(runs: Mapping[str, Callable[[], Any]], wait: Callable[[Any],
         return (time.perf_counter() - start) / calls
 
     calls = {name: math.ceil(SECONDS / min(timed(run, 1), timed(run, 1))) for name, run in runs.items()}
-    turns = [{name: timed(run, calls[name]) for name, run in runs.items()} for _ in range(4)]
+    orders = (list(runs)[:: (-1) ** turn] for turn in range(1 + TURNS))
+    turns = [{name: timed(runs[name], calls[name]) for name in order} for order in orders]
     return {name: round(1e3 * float(np.median([turn[name] for turn in turns[1:]])), 4) for name in runs}
 
 

@@ -144,13 +144,8 @@ def rewrite_table(run: Run) -> str:
 def curve_table(run: Run) -> str:
     """How far each run is from the stock one, in means over 25 steps."""
     means = {name: np.reshape(losses, (-1, 25)).mean(axis=1) for name, losses in run["losses"].items()}
-    header = ["examples/train.py", "final loss", "largest gap to stock"]
-    rows = {
-        name: [name, f"{each[-1]:.3f}", f"{np.abs(each - means['stock']).max():.3f}"] for name, each in means.items()
-    }
-    if not run["step_ms"]:
-        return table(header, rows.values())
-    return table([*header, "ms a step"], ([*row, str(run["step_ms"].get(name, ""))] for name, row in rows.items()))
+    rows = ([name, f"{each[-1]:.3f}", f"{np.abs(each - means['stock']).max():.3f}"] for name, each in means.items())
+    return table(["examples/train.py", "final loss", "largest gap to stock"], rows)
 
 
 def main() -> None:

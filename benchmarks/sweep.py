@@ -27,7 +27,8 @@ from jaxkern._ops.softmax import kernels as softmax
 from jaxkern._ops.softmax import loss_kernels as loss
 from jaxkern._ops.softmax import reference as loss_reference
 
-ON_CHIP = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "softmax", "rope", "rope_in_place")
+NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "gated_layer_norm")
+ON_CHIP = (*NORMS, "softmax", "rope", "rope_in_place")
 SPLIT = ("cross_entropy", "argmax", "row_sum", "col_sum")
 
 
@@ -70,15 +71,14 @@ def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, Any]]:
     """Each of the op's kernels, with its operands."""
     x = jax.ShapeDtypeStruct((ARRAY_BYTES // jnp.dtype(dtype).itemsize // width, width), jnp.dtype(dtype))
     vector = jax.ShapeDtypeStruct((width,), jnp.float32)
-    if op.endswith("_norm"):
-        centre, residual = op.endswith("layer_norm"), x if op.startswith("add_") else None
+    if op in NORMS:
+        centre, residual = op.endswith("layer_norm"), x if op.startswith(("add_", "gated_")) else None
+        gate, gated = (vector, x) if op.startswith("gated_") else (None, None)
         options = norm_reference.Options(centre=centre, epsilon=1e-6, scale_offset=0.0, dtype=x.dtype)
-        operands = norm_reference.Operands(x, scale=vector, bias=vector if centre else None)
+        operands = norm_reference.Operands(x, gated, scale=vector, bias=vector if centre else None, gate=gate)
         backward = norm.NormBackward(options, dtypes=jax.tree.map(jnp.result_type, operands))
-        return {
-            "forward": (norm.Norm(options), operands._replace(residual=residual)),
-            "backward": (backward, norm_reference.BackwardOperands(x, dy=x, dtotal=residual, scale=vector)),
-        }
+        given = norm_reference.BackwardOperands(x, dy=x, dtotal=residual, scale=vector, gate=gate, gated=gated)
+        return {"forward": (norm.Norm(options), operands._replace(residual=residual)), "backward": (backward, given)}
     if op == "softmax":
         forward = softmax.Softmax(log=False)
         return {"forward": (forward, x), "backward": (softmax.SoftmaxBackward(forward), softmax.BackwardOperands(x, x))}
@@ -115,7 +115,7 @@ def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tupl
 def candidates(op: str, width: int, dtype: str, split: bool) -> Iterator[Plan]:
     width = width // 2 if op.startswith("rope") else width
     card = Target.of(interpret=False).card
-    for columns, elements, warpgroups in itertools.product((8, 16, 32, 64), (16, 32, 48), (1, 4)):
+    for columns, elements, warpgroups in itertools.product((8, 16, 24, 32, 64), (16, 32, 48), (1, 4)):
         plan = Plan.fit(card, width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=split)
         yield from [plan, plan.persistent(6)]
         if op != "rope_in_place":  # It stages nothing.

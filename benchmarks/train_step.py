@@ -46,10 +46,12 @@ def prepare(name: str, way: str, merge_products: bool) -> steps.Measure:
     return steps.prepare(functools.partial(create, model, way), functools.partial(step, way), model.batch(), options)
 
 
-def jobs_for(name: str) -> list[tuple[str, str, bool]]:
+def jobs_for(name: str, earlier: saved.Run) -> list[tuple[str, str, bool]]:
+    """Each way with XLA's merging of products off and on, or only as `earlier`, the model's saved results, had it."""
     ways = [*SAME_OPTIONS, *["hand-tuned stock"] * (name in HAND_TUNED)]
+    choices = {way: [earlier[way]["merged_products"]] if way in earlier else [False, True] for way in ways}
     in_torch = [(name, "torch.compile", False)] * (name == "Qwen3-0.6B" and installed("torch"))
-    return [(name, way, merge_products) for way in ways for merge_products in (False, True)] + in_torch
+    return [(name, way, merge_products) for way in ways for merge_products in choices[way]] + in_torch
 
 
 def with_stocks_options(results: dict[tuple[str, bool], dict[str, Any]]) -> dict[str, Any]:
@@ -66,6 +68,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.train_step", description=__doc__)
     parser.add_argument("model", nargs="?", default="", help="part of a name; the other models' results are kept")
     parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "train_step.json")
+    parser.add_argument("--saved-options", action="store_true", help="run only the XLA options that won the saved run")
     args = parser.parse_args()
     names = [name for name in ordinary.MODELS if args.model in name]
     if not names:
@@ -73,8 +76,9 @@ def main() -> None:
     harness.require_gpu()
     models = json.loads(args.json.read_text())["models"] if args.model and args.json.exists() else {}
     run = harness.machine() | {"models": models}
-    for group in (names[:2], names[2:]):  # At most 18 processes compile at once.
-        jobs = [job for name in group for job in jobs_for(name)]
+    earlier = saved.load()["train_step"]["models"] if args.saved_options else {}
+    for group in [names] if earlier else (names[:2], names[2:]):  # At most 18 processes compile at once.
+        jobs = [job for name in group for job in jobs_for(name, earlier.get(name, {}))]
         results = dict(zip(jobs, harness.in_turns(prepare, jobs), strict=True))
         for name in group:
             models[name] = with_stocks_options({job[1:]: each for job, each in results.items() if job[0] == name})

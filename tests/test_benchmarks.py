@@ -186,3 +186,10 @@ def test_the_contenders_of_a_recipe_agree(job, monkeypatch):
     inputs = job.inputs()
     for name, contender in job.contenders().items():
         assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else 1e-4)
+
+
+def test_saved_options_spare_the_losing_runs(monkeypatch):
+    monkeypatch.setattr(train_step, "installed", lambda _: False)
+    earlier = {"stock": {"merged_products": True}, "accelerate": {"merged_products": True}}
+    assert train_step.jobs_for("DiT", earlier) == [("DiT", "stock", True), ("DiT", "accelerate", True)]
+    assert len(train_step.jobs_for("DiT", {})) == 4
