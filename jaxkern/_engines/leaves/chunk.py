@@ -56,7 +56,9 @@ class Chunk:
 
         def interpreted(i: int, size: int) -> list[jax.Array]:
             parts = (refs[i][self._span(refs, size)] for refs in lists)
-            return [jnp.pad(inline.interpreted_repeat(part, size // len(part)), (0, self.size - size)) for part in parts]
+            return [
+                jnp.pad(inline.interpreted_repeat(part, size // len(part)), (0, self.size - size)) for part in parts
+            ]
 
         def load(of: ir.Type, address: ir.Value, mask: ir.Value | None, _: None) -> ir.Value:
             if mask is None:

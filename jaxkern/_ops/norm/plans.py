@@ -1,7 +1,6 @@
 """Launch shapes for the norms, fitted on an H100 by `python -m benchmarks.sweep`.
 
-Those with a gate, for a shard of a row, and for cards with smaller clusters are chosen only to fit the registers.
-They have not been timed.
+Those for cards with smaller clusters are chosen only to fit the registers. They have not been timed.
 """
 
 import dataclasses
@@ -27,7 +26,9 @@ def forward(
     if width > on_this_card(card, MAX_ON_CHIP // 2 if gated else MAX_ON_CHIP):
         return forward_after_moments(card, width, dtypes)
     # Short rows get few columns a thread, because a launch on a few of them takes as long as its busiest thread.
-    plan = Plan.fit(card, width, dtypes, columns=8 if width <= 256 else 16 if adds else 32, elements=16)
+    plan = Plan.fit(
+        card, width, dtypes, columns=8 if width <= 256 else 24 if gated else 16 if adds else 32, elements=16
+    )
     if plan.warpgroups_per_row == 1:  # Two rows then need only one load of the parameters.
         return dataclasses.replace(plan, rows_per_thread=max(plan.rows_per_thread, 2))
     plan = Plan.fit(card, width, dtypes, columns=32, elements=16, warpgroups=4)
@@ -46,7 +47,7 @@ def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool
     if width > on_this_card(card, _WIDEST_GATED if gated else _WIDEST_CENTRED if centre else _WIDEST):
         return backward_after_moments(card, width, dtypes)
     if gated:
-        return Plan.fit(card, width, dtypes, columns=16, elements=16, warpgroups=2).persistent(2)
+        return Plan.fit(card, width, dtypes, columns=24, elements=24, warpgroups=2).persistent(2)
     plan = Plan.fit(card, width, dtypes, columns=32, elements=32)
     if plan.warpgroups_per_row > 1 and plan.warpgroups <= 2:  # A step's exchange takes as long for two rows as for one.
         plan = Plan.fit(card, width, dtypes, columns=32, elements=48)
@@ -54,13 +55,13 @@ def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool
 
 
 def moments(card: Card, width: int, read: Sequence[np.dtype]) -> Plan:
-    """For the first pass over rows that blocks or devices split. Four rows need only one load of the scale."""
-    return Plan.fit(card, width, read, columns=32, elements=128, split=True)
+    """For the first pass over rows that blocks or devices split. Two rows need only one load of the scale."""
+    return Plan.fit(card, width, read, columns=32, elements=64, split=True)
 
 
 def forward_after_moments(card: Card, width: int, dtypes: Sequence[np.dtype]) -> Plan:
-    return Plan.fit(card, width, dtypes, columns=16, elements=32, split=True)
+    return Plan.fit(card, width, dtypes, columns=8, elements=16, split=True)
 
 
 def backward_after_moments(card: Card, width: int, dtypes: Sequence[np.dtype]) -> Plan:
-    return forward_after_moments(card, width, dtypes).persistent(4)
+    return Plan.fit(card, width, dtypes, columns=16, elements=16, split=True).persistent(4)
