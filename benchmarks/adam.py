@@ -112,6 +112,8 @@ class Recipe(Adam):
         def clipped(tx: Any) -> Any:
             return wrappers.chain(optax.clip_by_global_norm(1.0), tx)
 
+        if self.wrapper == "unwrapped":
+            return clipped(adamw(RATE))
         if self.wrapper == "partition":
             labels = ["matrices" if len(shape) > 1 else "vectors" for shape in TREES[self.tree]]
             return clipped(wrappers.partition({"matrices": adamw(RATE), "vectors": adamw(RATE)}, labels))
@@ -168,7 +170,7 @@ def _sample(leaves: Sequence[Any]) -> list[Any]:
 def cases(op: str) -> list[Case]:
     models = ("GPT-2 124M", "Llama-shaped 362M")
     if op == "adam_wrapped":
-        wrappers = ("partition", "inject_hyperparams", "apply_if_finite", "MultiSteps")
+        wrappers = ("unwrapped", "partition", "inject_hyperparams", "apply_if_finite", "MultiSteps")
         return [Recipe(tree, wrapper=wrapper) for tree in models for wrapper in wrappers]
     if op == "adam_8_bits":
         return [EightBits(tree) for tree in models]

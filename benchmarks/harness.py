@@ -23,6 +23,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.experimental.mosaic.gpu import profiler
 
+from benchmarks import saved
 from benchmarks.case import OURS, Case, Contender
 from benchmarks.copy_speed import Copy
 
@@ -91,7 +92,7 @@ def machine() -> dict[str, Any]:
     for package in ("jax", "flax", "optax", "torch", "liger-kernel"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"card": jax.devices()[0].device_kind, "versions": versions}
+    return {"card": jax.devices()[0].device_kind, "commit": saved.commit(), "versions": versions}
 
 
 def _work(cases: Sequence[Case], deadline: float, taken: Any, ready: threading.Barrier, turn: Any, done: Any) -> None:

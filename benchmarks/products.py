@@ -187,7 +187,7 @@ def _as_cuda_graph(run: Callable[[], Any]) -> Callable[[], Any]:
     torch.cuda.synchronize()
     with torch.cuda.stream(stream):  # cuBLAS sets up a workspace for each stream, which it cannot do in a capture.
         run()
-    with torch.cuda.graph(graph, stream=stream):
+    with torch.cuda.graph(graph, stream=stream, capture_error_mode="thread_local"):  # JAX's threads use CUDA too.
         results = run()
 
     def replay() -> Any:

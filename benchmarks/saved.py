@@ -2,12 +2,25 @@
 
 import json
 import pathlib
+import shutil
+import subprocess
 from typing import Any
 
 ROOT = pathlib.Path(__file__).parents[1]
 RESULTS = ROOT / "benchmarks/results"
 
 type Run = dict[str, Any]
+
+
+def commit() -> str:
+    """The checkout's commit, marked if the package differs from it. Empty without git or outside a clone."""
+
+    def git(*args: str) -> str:
+        return subprocess.run(["git", *args], cwd=ROOT, capture_output=True, text=True, check=False).stdout.strip()
+
+    if not shutil.which("git"):
+        return ""
+    return git("rev-parse", "--short", "HEAD") + "-dirty" * bool(git("status", "--porcelain", "jaxkern"))
 
 
 def save(path: pathlib.Path, run: Run) -> None:

@@ -179,7 +179,7 @@ def test_the_yardsticks_kernel_adds_one(kernel):
 
 
 @pytest.mark.parametrize(
-    "job", [*adam.cases("adam_wrapped")[:4], adam.cases("adam_8_bits")[0]], ids=lambda job: f"{job.op}-{job.label}"
+    "job", [*adam.cases("adam_wrapped")[:5], adam.cases("adam_8_bits")[0]], ids=lambda job: f"{job.op}-{job.label}"
 )
 def test_the_contenders_of_a_recipe_agree(job, monkeypatch):
     monkeypatch.setitem(adam.TREES, job.tree, [(64, 64), (64,)])
