@@ -1,6 +1,7 @@
 """Which of optax's and flax's functions are calling Adam, as the stack's frames show. It imports neither library."""
 
 import inspect
+from collections.abc import Iterator
 from types import FrameType
 
 _WRAPPERS = ("partition", "masked", "inject_hyperparams", "apply_if_finite", "MultiSteps")
@@ -9,10 +10,18 @@ _CONDITIONAL = ("apply_if_finite", "conditionally_mask", "conditionally_transfor
 
 def conditional_drawback() -> str | None:
     """XLA turns a `lax.cond` of plain jnp into selects and fuses them. A kernel in a branch would prevent that."""
-    frame = inspect.currentframe()
-    while frame := frame and frame.f_back:
+    for frame in _frames():
         if (name := _function(frame)) in _CONDITIONAL and _library(frame) == "optax":
             return f"XLA can fuse only plain jnp through optax.{name}"
+    return None
+
+
+def earlier_link_drawback() -> str | None:
+    """For a kernel, a link such as clipping must write out each gradient, which costs a launch a leaf."""
+    for frame in _frames():
+        in_chain = _library(frame) == "optax" and _function(frame) in ("chain", "named_chain")
+        if in_chain and frame.f_locals.get("new_state"):  # The states of the links that have run.
+            return f"XLA can fuse the earlier links of optax.{_function(frame)} only with plain jnp"
     return None
 
 
@@ -20,8 +29,8 @@ def why_not_one_pass() -> str:
     """Names what is calling Adam's `update`, where `optim.step` would have updated the parameters in the same pass."""
     lost = "it is off the one-pass path, because "
     optax_calls: list[str] = []  # From the inside out.
-    frame, borrowed, flax_class = inspect.currentframe(), False, None
-    while frame := frame and frame.f_back:
+    borrowed, flax_class = False, None
+    for frame in _frames():
         library, name = _library(frame), _function(frame)
         if (library, name) == ("jaxkern", "_through_optax"):  # Our wrappers call optax's, which then call back.
             borrowed = frame.f_code.co_name != name
@@ -42,6 +51,13 @@ def why_not_one_pass() -> str:
     if flax_class:
         return f"{lost}of flax's {flax_class}; use that of jaxkern.linen or jaxkern.nnx"
     return f"{lost}tx.update is called; use jaxkern.optim.step"
+
+
+def _frames() -> Iterator[FrameType]:
+    """From the inside out."""
+    frame = inspect.currentframe()
+    while frame := frame and frame.f_back:
+        yield frame
 
 
 def _library(frame: FrameType) -> str:

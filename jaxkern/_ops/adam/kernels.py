@@ -71,7 +71,7 @@ class Step(Op):
         if self.options.apply or operands.in_8_bits:
             return None
         if len(operands.leaves) > 1 and size(operands.leaves[0].mu) < LARGE_LEAF:
-            return callers.conditional_drawback()
+            return callers.conditional_drawback() or callers.earlier_link_drawback()
         return "XLA fuses large or lone updates with optax.apply_updates"
 
     def reference(self, operands: StepOperands) -> tuple[Leaf, ...]:

@@ -123,6 +123,22 @@ def test_no_kernel_keeps_xla_from_fusing_through_optaxs_branches(wrap):
     assert launches(wrap(adamw(optim, max_grad_norm=1.0), 2)) == []
 
 
+@pytest.mark.parametrize(
+    "chain",
+    [
+        optax.chain,
+        lambda clip, adam: optax.named_chain(("clip", clip), ("adam", adam)),
+        lambda clip, adam: optax.chain(clip, optax.masked(optax.chain(adam), True)),
+    ],
+)
+def test_no_kernel_keeps_xla_from_fusing_an_earlier_link_of_optaxs_chain(chain):
+    def launches(tx):
+        return support.cuda_kernels(functools.partial(optim.step, tx), tree(0), tx.init(tree(0)), tree(0))
+
+    assert launches(optax.chain(adamw(optim), optax.clip(1.0))) == ["adam"]
+    assert launches(chain(optax.clip_by_global_norm(1.0), adamw(optim))) == []
+
+
 def test_the_check_gives_up_after_so_many_steps():
     params, state = train(optim.apply_if_finite(adamw(optim), 1), bad=(0, 1), steps=2)
     assert np.isnan(params["dense"]["kernel"]).sum() == 1 and state.notfinite_count == 2
