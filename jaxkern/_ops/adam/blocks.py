@@ -25,7 +25,8 @@ def suits(x: Any) -> bool:
 
 def zeros_like(param: Any, dtype: Any) -> Quantized:
     codes = jnp.zeros_like(param, dtype)
-    scales = _cut(codes).max(axis=-1).astype(jnp.float32)  # From the codes, so that they are sharded alike.
+    # From the codes, so that they are sharded alike. XLA would take seconds to fold a reduction of them.
+    scales = jax.lax.index_in_dim(_cut(codes), 0, axis=-1, keepdims=False).astype(jnp.float32)
     return Quantized(codes, jnp.expand_dims(scales, range(scales.ndim, codes.ndim)))
 
 

@@ -161,6 +161,10 @@ def test_the_saved_codes(backend):
     assert nu.codes[:6].tolist() == [255, 239, 248, 191, 0, 1] and nu.scales[:2].tolist() == [16, 0.25]
 
 
+def test_init_leaves_xla_no_reduction_to_fold():
+    assert "reduce" not in jax.jit(adamw(0.1).init).lower(jnp.ones((64, 128))).as_text()
+
+
 def test_the_state_takes_at_most_2_15_bytes_a_parameter():
     for name in ("GPT-2 124M", "Llama-shaped 362M"):
         params = [jax.ShapeDtypeStruct(shape, F32) for shape in TREES[name]]
