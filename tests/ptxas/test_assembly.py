@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import re
 
 import jax
 import numpy as np
@@ -57,10 +58,11 @@ def test_every_kind_of_plan(assemble, name, width):
 @pytest.mark.parametrize(("wrap", "bits"), [(optim.MultiSteps, None), (optim.apply_if_finite, 8)])
 def test_a_wrapped_step_works_in_place(assemble, wrap, bits):
     tx = wrap(optim.adamw(0.1, max_grad_norm=1.0, moment_bits=bits), 4)
-    params = [ROWS, jax.ShapeDtypeStruct((65, 64), F32)]
+    params = [ROWS, ROWS, jax.ShapeDtypeStruct((65, 64), F32)]
     args = params, jax.eval_shape(tx.init, params), params
     step = assemble(lambda params, state, grads: optim.step(tx, grads, state, params), *args, donate_argnums=(0, 1))
     assert step.memory_analysis().temp_size_in_bytes < ROWS.size
+    assert not re.search(r"\[2048,16384\]\S* copy\(", step.as_text())
 
 
 def norm_with(plan, x):

@@ -77,8 +77,10 @@ def _step(
     def emit() -> Any:
         batch = jax.tree.map(_in_place_of, grads, totals, is_leaf=lambda x: x is None)
         result, inner = run(opt, batch, state.inner_opt_state, params, Request(request.apply, request.extra_args))
-        result, inner, zero = lax.optimization_barrier((result, optax.tree.cast_like(inner, state.inner_opt_state), 0))
-        return result, inner, jax.tree.map(lambda total: jnp.full_like(total, zero), totals)
+        inner = optax.tree.cast_like(inner, state.inner_opt_state)
+        # With one zero for all totals, XLA fills one array of each shape and copies it to the others.
+        result, inner, zeros = lax.optimization_barrier((result, inner, jax.tree.map(lambda _: 0, totals)))
+        return result, inner, jax.tree.map(jnp.full_like, totals, zeros)
 
     def wait() -> Any:
         result = params if request.apply else optax.tree.zeros_like(jax.eval_shape(emit)[0])
