@@ -21,7 +21,7 @@ import jaxkern as jk
 from benchmarks import harness, report, saved, steps
 from benchmarks.case import OURS, both_passes, installed, random, to_torch
 
-SECONDS, TURNS = 0.2, 4  # Each contender gets so many turns of this length, after one to warm up.
+TURNS = 2  # For each contender, after one to warm up.
 _TOLERANCE = 3e-2  # Against stock JAX, for both round to bfloat16.
 _LOSS, _STOCK = "linear_cross_entropy", "stock JAX"
 
@@ -36,6 +36,7 @@ class Job:
     columns: int
     chunk_size: int | None = None
     alone: bool = False
+    seconds: float = 1.5  # Of a turn. At 0.2 s, two identical programs can differ by a tenth.
 
     @property
     def label(self) -> str:
@@ -144,11 +145,11 @@ def _prepare_jax(job: Job) -> steps.Measure:
         runs = {name: functools.partial(f, *inputs) for name, f in compiled.items()}
         return {
             name: {
-                "ms": ms,
+                **times,
                 "temporary_bytes": compiled[name].memory_analysis().temp_size_in_bytes,
                 "samples": [np.asarray(y, np.float64) for y in corners(runs[name]())],
             }
-            for name, ms in _in_long_queues(runs, jax.block_until_ready).items()
+            for name, times in _in_long_queues(runs, jax.block_until_ready, job.seconds).items()
         }
 
     return measure
@@ -174,8 +175,8 @@ def _prepare_torch(job: Job) -> steps.Measure:
         runs = {name: _as_cuda_graph(run) for name, run in runs.items()}
 
     def measure() -> dict[str, Any]:
-        times = _in_long_queues(runs, lambda _: torch.cuda.synchronize())
-        return {name: {"ms": ms} | facts[name] for name, ms in times.items()}
+        times = _in_long_queues(runs, lambda _: torch.cuda.synchronize(), job.seconds)
+        return {name: times[name] | facts[name] for name in runs}
 
     return measure
 
@@ -201,8 +202,10 @@ def _corner(y: Any) -> Any:
     return y[(slice(256),) * y.ndim]
 
 
-def _in_long_queues(runs: Mapping[str, Callable[[], Any]], wait: Callable[[Any], Any]) -> dict[str, float]:
-    """The median milliseconds of each. They take turns, back and forth, so that all meet the card equally hot."""
+def _in_long_queues(
+    runs: Mapping[str, Callable[[], Any]], wait: Callable[[Any], Any], seconds: float
+) -> dict[str, Any]:
+    """The milliseconds of each, by turn and as a median. Turns go back and forth, so all meet an equally hot card."""
 
     def timed(run: Callable[[], Any], calls: int) -> float:
         start = time.perf_counter()
@@ -211,10 +214,11 @@ def _in_long_queues(runs: Mapping[str, Callable[[], Any]], wait: Callable[[Any],
         wait(results)
         return (time.perf_counter() - start) / calls
 
-    calls = {name: math.ceil(SECONDS / min(timed(run, 1), timed(run, 1))) for name, run in runs.items()}
+    calls = {name: math.ceil(seconds / min(timed(run, 1), timed(run, 1))) for name, run in runs.items()}
     orders = (list(runs)[:: (-1) ** turn] for turn in range(1 + TURNS))
     turns = [{name: timed(runs[name], calls[name]) for name in order} for order in orders]
-    return {name: round(1e3 * float(np.median([turn[name] for turn in turns[1:]])), 4) for name in runs}
+    ms = {name: [round(1e3 * turn[name], 4) for turn in turns[1:]] for name in runs}
+    return {name: {"ms": round(float(np.median(each)), 4), "turns_ms": each} for name, each in ms.items()}
 
 
 def judged(results: dict[str, Any]) -> dict[str, Any]:

@@ -14,7 +14,8 @@ PAGES = (ROOT / "docs/performance.md", RESULTS / "ops.md")
 _FEW = {
     *(f"{shape} bfloat16" for shape in ("524288 x 128", "65536 x 1024", "16384 x 4096", "4096 x 16384")),
     *("4 x 4096 x 32 x 128", "28 x 4096 x 9 x 64", "4 x 4096 x 32 x 128, turning 32"),
-    *("65536 x 1024", "4096 x 16384", "1336 x 50257"),
+    *("65536 x 1024", "16384 x 4096", "4096 x 16384", "1336 x 50257"),
+    *("256 x 256 x 1024", "14 x 4096 x 1152", "85 x 256 x 3072"),
     *("GPT-2 124M", "GPT-2 124M, clipped", "Llama-shaped 362M, clipped", "200 leaves of 16384"),
 }
 _LAUNCHES = {

@@ -134,9 +134,8 @@ def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():
 
 
 @pytest.mark.parametrize("op", ["gated_mlp", "mlp", "linear_cross_entropy"])
-def test_the_contenders_of_a_product_agree(op, monkeypatch):
-    monkeypatch.setattr(products, "SECONDS", 1e-3)
-    results = products.judged(products.prepare(products.Job(op, 64, 32, 80, chunk_size=16), "JAX")())
+def test_the_contenders_of_a_product_agree(op):
+    results = products.judged(products.prepare(products.Job(op, 64, 32, 80, chunk_size=16, seconds=1e-3), "JAX")())
     assert {case.OURS, "stock JAX"} <= results.keys() and all(each["ms"] > 0 for each in results.values())
 
 
@@ -168,7 +167,7 @@ def test_a_contender_with_a_wrong_result_gets_no_time():
 
 
 def test_a_worker_can_return_more_than_a_pipe_holds():
-    (results,) = harness.in_turns(products.prepare, [(products.Job("mlp", 128, 64, 80), "JAX")])
+    (results,) = harness.in_turns(products.prepare, [(products.Job("mlp", 128, 64, 80, seconds=1e-3), "JAX")])
     assert sum(each.nbytes for each in results[case.OURS]["samples"]) > 1 << 16
 
 
