@@ -1,4 +1,4 @@
-"""Follows each element of a head through slices, joins and products with tables, to see whether it is rotated."""
+"""Follows each element of a head through slices, joins, updates and products with tables, to see if it is rotated."""
 
 import heapq
 import itertools
@@ -27,6 +27,9 @@ class Term(NamedTuple):
 class Element(NamedTuple):
     real: frozenset[Term]
     imag: frozenset[Term] = frozenset()
+
+
+_FOREIGN = Element(frozenset({Term(1, -1)}))  # Of another array. No rotation has that column.
 
 
 class Heads:
@@ -60,6 +63,13 @@ class Heads:
         if name == "mul" and sum(each is None for each in given) == 1:
             elements, table = (given[0], node.inputs[1]) if given[1] is None else (given[1], node.inputs[0])
             return [self._times(elements, table, shape)]
+        if name in ("scatter", "dynamic_update_slice"):
+            index, update = (_scattered if name == "scatter" else _updated_slice)(node, rank)
+            updated = _array([_FOREIGN] * math.prod(shape), shape) if given[0] is None else given[0].copy()
+            if update not in self.known or updated[index].shape != self.known[update].shape:
+                raise Mismatch
+            updated[index] = self.known[update]
+            return [updated]
         if any(each is None for each in given):
             raise Mismatch
         arrays: Any = given
@@ -123,6 +133,37 @@ class Heads:
 
         factors = (np.broadcast_to(each, shape).flat for each in (entries, signs))
         return _array(list(map(product, elements.flat, *factors)), shape)
+
+
+def _scattered(node: Node, rank: int) -> tuple[tuple[Any, ...], Value]:
+    """The NumPy index into the axes from `rank` on, and the update, of an `.at[].set` along one of those axes."""
+    (operand, indices, update), numbers = node.inputs, node.params["dimension_numbers"]
+    axes, inserted = tuple(numbers.scatter_dims_to_operand_dims), tuple(numbers.inserted_window_dims)
+    if len(axes) != 1 or axes[0] < rank or inserted not in ((), axes) or numbers.operand_batching_dims:
+        raise Mismatch
+    (axis,), is_list = axes, len(indices.shape) > 1
+    windows = [each for each in range(len(update.shape)) if each != axis or not is_list]
+    if list(numbers.update_window_dims) != windows or (is_list and not inserted):
+        raise Mismatch
+    length = 1 if inserted else update.shape[axis]
+    starts = _starts(indices, operand.shape[axis] - length)
+    place = starts if is_list else starts[0] if inserted else slice(starts[0], starts[0] + length)
+    return (*[slice(None)] * (axis - rank), place, ...), update
+
+
+def _updated_slice(node: Node, rank: int) -> tuple[tuple[Any, ...], Value]:
+    """As `_scattered`, for a `dynamic_update_slice`."""
+    operand, update, *indices = node.inputs
+    axes = zip(indices[rank:], operand.shape[rank:], update.shape[rank:], strict=True)
+    return (*(slice(start := _starts(index, size - n)[0], start + n) for index, size, n in axes), ...), update
+
+
+def _starts(indices: Value, last: int) -> list[int]:
+    """Indices that are constant, distinct and at most `last`."""
+    starts = [] if indices.constant is None else facts.array(indices).ravel().tolist()
+    if not starts or len(set(starts)) < len(starts) or not 0 <= min(starts) <= max(starts) <= last:
+        raise Mismatch
+    return starts
 
 
 def _without_signs(table: Value) -> tuple[int, Value]:

@@ -7,7 +7,7 @@ from jax import lax
 from jax.sharding import AxisType
 
 import jaxkern as jk
-from tests.rewrite.checks import assert_accelerates, assert_agree, assert_left_alone, kernels
+from tests.rewrite.checks import assert_accelerates, assert_agree, assert_left_alone, both, kernels
 from tests.support import BF16, F32, make_mesh, normal
 
 X, SCALE = normal(0, (2, 6, 3, 32)), normal(1, 32)
@@ -59,7 +59,25 @@ def signed_table(x, angles):
     return x * join(cos, cos) + jnp.roll(x, 16, axis=-1) * join(-sin, sin)
 
 
+def written(x, angles, into, first=np.s_[::2], second=np.s_[1::2]):
+    a, b, cos, sin = x[..., ::2], x[..., 1::2], jnp.cos(angles), jnp.sin(angles)
+    return into.at[..., first].set(a * cos - b * sin).at[..., second].set(a * sin + b * cos)
+
+
+def written_pairs(x, angles):
+    two, cos, sin = x.reshape(*x.shape[:-1], -1, 2), jnp.cos(angles), jnp.sin(angles)
+    a, b = two[..., 0], two[..., 1]
+    return two.at[..., 0].set(a * cos - b * sin).at[..., 1].set(a * sin + b * cos).reshape(x.shape)
+
+
 SPELLINGS = {
+    "set into zeros": lambda x, a: written(x, a, jnp.zeros_like(x)),
+    "set into x": lambda x, a: written(x, a, x),
+    "set by constant indices": lambda x, a: written(x, a, jnp.empty_like(x), *np.arange(32).reshape(16, 2).T),
+    "set, vmapped": lambda x, a: jax.vmap(lambda x: written(x, a, x))(x),
+    "set in pairs": written_pairs,
+    "partial, set": lambda x, a: x.at[..., :16].set(halves(x[..., :16], a[..., :8])),
+    "partial, updated": lambda x, a: lax.dynamic_update_slice_in_dim(x, halves(x[..., :16], a[..., :8]), 0, -1),
     "complex halves": complex_halves,
     "signed table": signed_table,
     "halves": halves,
@@ -94,7 +112,7 @@ def test_a_head_norm_before_it(kernel, norm, rope, dtype):
     assert_accelerates(lambda x, scale: rope(norm(x, scale), ANGLES), X.astype(dtype), SCALE, finds=FUSED)
 
 
-@pytest.mark.parametrize("name", ["pairs", "backwards", "partial", "for each example"])
+@pytest.mark.parametrize("name", ["pairs", "backwards", "partial", "for each example", "set into x"])
 def test_a_head_norm_and_learned_angles(name):
     assert_accelerates(lambda x, scale, a: SPELLINGS[name](head_norm(x, scale), a), X, SCALE, ANGLES, finds=FUSED)
 
@@ -141,6 +159,30 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("reason", NEAR_MISSES)
 def test_a_near_miss_is_left_and_explained(reason):
     assert_left_alone(NEAR_MISSES[reason], X, because=reason)
+
+
+def partly(x):
+    return halves(x[..., :16], ANGLES[..., :8])
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: written(x, ANGLES, x, np.s_[1::2], np.s_[::2]),
+        lambda x: written(x, ANGLES, x, np.s_[:16], np.s_[16:]),
+        lambda x: written(x, ANGLES, x, second=np.s_[::-2]),
+        lambda x: written(x, ANGLES, x, second=np.arange(3, 35, 2)),
+        lambda x: written(x, ANGLES, x, second=np.arange(1, 33, 2) + (x[0, 0, 0, 0] > 99)),
+        lambda x: jnp.sin(x).at[..., :16].set(partly(x)),
+        lambda x: x.at[..., :16].add(partly(x)),
+        lambda x: x.at[..., 8:24].set(partly(x)),
+        lambda x: x.at[:1, ..., :16].set(partly(x)[1:]),
+        lambda x: x.at[::-1, ..., :16].set(partly(x)),
+        lambda x: lax.dynamic_update_slice_in_dim(x, partly(x), 99, -1),
+    ],
+)
+def test_an_update_that_is_no_rotation_keeps_its_meaning(f):
+    assert_agree(*both(f, X), 1e-5)
 
 
 def test_tables_that_repeat_are_known_inside_a_scan():
