@@ -30,16 +30,16 @@ X = Polynomial.of(Quantity("x", per_row=False))
 
 
 class RowAlgebra(abc.ABC):
-    """Follows `x` through every node that a rule covers.
+    """Follows `x` through every node that a rule covers. It stands for `form`.
 
     Attributes:
         known: The polynomial of each value that was reached, in the order of the program.
         failures: For each node that stopped it, why.
     """
 
-    def __init__(self, x: Value) -> None:
+    def __init__(self, x: Value, form: Polynomial = X) -> None:
         self.x, self.width, self.rows = x, x.shape[-1], math.prod(x.shape[:-1])
-        self.known: dict[Value, Polynomial] = {x: X}
+        self.known: dict[Value, Polynomial] = {x: form}
         self.failures: dict[Node, str] = {}
         self.operands: dict[Quantity, Value] = {}  # Arrays from elsewhere in the program.
         count, seen = itertools.count(), set(x.users)

@@ -27,12 +27,13 @@ def stock(logits, labels=LABELS):
     "loss",
     [
         lambda logits: stock(logits[:, :-1], LABELS[:, 1:]),
+        lambda logits: jnp.take_along_axis(jax.nn.log_softmax(F32(logits))[:, :-1], LABELS[:, 1:, None], -1),
         lambda logits: stock(3 * jnp.tanh(logits.reshape(24, 45) / 3), LABELS.ravel()),
         lambda logits: stock(logits) + 1e-2 * jax.nn.logsumexp(F32(logits), -1) ** 2,
         lambda logits: optax.softmax_cross_entropy(F32(logits), optax.smooth_labels(jax.nn.one_hot(LABELS, 45), 0.1)),
         lambda logits: jk.cross_entropy(logits, np.where(LABELS < 9, -100, LABELS), z_loss=1e-2),
     ],
-    ids=["shifted", "capped", "z-loss", "smoothed", "ours"],
+    ids=["shifted", "shifted later", "capped", "z-loss", "smoothed", "ours"],
 )
 def test_losses(kernel, loss):
     def f(*args):

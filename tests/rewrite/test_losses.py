@@ -57,6 +57,9 @@ SPELLINGS = {
     "with accuracy": lambda x, y: (stock(x, y), (x.argmax(-1) == y).mean()),
     "soft cap": lambda x, y: stock(3 * jnp.tanh(x / 3), y),
     "shifted": lambda x, y: stock(x[:, :-1], y[:, 1:]),
+    "shifted after log_softmax": lambda x, y: -take(log_softmax(x)[:, :-1], y[:, 1:]),
+    "a few rows of log_softmax": lambda x, y: -(log_softmax(x)[1:, ::3] * one_hot(y[1:, ::3], 40)).sum(),
+    "rows of ours, regrouped": lambda x, y: -take(jk.log_softmax(x).reshape(10, 40)[2:], y.ravel()[2:]),
 }
 
 
@@ -86,6 +89,9 @@ def test_a_nearly_certain_label_keeps_its_digits():
 NEAR_MISSES = {
     "no logit is picked": lambda x, y: logsumexp(x, -1),
     "also returned": lambda x, y: (take(p := log_softmax(x), y), p),
+    "also used by sin": lambda x, y: (take((p := log_softmax(x))[:, 1:], y[:, 1:]), jnp.sin(p)),
+    "also used by cos": lambda x, y: (take(p := log_softmax(x)[:, 1:], y[:, 1:]), jnp.cos(p)),
+    "slice is applied": lambda x, y: take(log_softmax(x)[..., 1:], y),
     "also used by exp": lambda x, y: take(p := log_softmax(x), y) + (jnp.exp(p) * p).sum(-1),
     "targets are a dense array": lambda x, y: optax.softmax_cross_entropy(x, jax.nn.softmax(LOGITS)),
     "the classes have weights": lambda x, y: (log_softmax(x) * LOGITS[0, 0] * one_hot(y, 40)).sum(-1),

@@ -82,6 +82,18 @@ def loss(m, x, other, scale):
     return m.sum(m(log_p * m(jax.nn.one_hot(m.pick(LABELS, LABELS.T), N, axis=m.pick(-1, 0, 1)))))
 
 
+def sliced_loss(m, x, other, scale):
+    log_p = m(m(jax.nn.log_softmax(m(x), m.pick(-1, 1)))[m.pick(np.s_[:, :-1], np.s_[:, 1:, ::-1], np.s_[::-1, 1:])])
+    return m(jnp.take_along_axis(log_p, LABELS[:, 1:, None], m.pick(-1, 0)))
+
+
+def written_rope(m, x, other, scale):
+    a, b, cos, sin = m(x)[..., ::2], m(x)[..., 1::2], jnp.cos(other[:1, :, :4]), jnp.sin(other[:1, :, :4])
+    places = np.s_[::2], np.s_[1::2], np.s_[:4], np.s_[::-2], np.arange(2, 10, 2)
+    y = m(m.pick(x, other).at[..., m.pick(*places)].set(m(a * cos - b * sin)))
+    return m(y.at[..., m.pick(*places[1:])].set(m(m.pick(a, y[..., ::2]) * sin + b * cos)))
+
+
 def rope(m, x, other, scale):
     angles = jnp.concatenate([other[0, :, :4], m.pick(other[0, :, :4], other[1, :, :4], other[0, :, 4:])], -1)
     x = m.pick(x, jk.rms_norm(x, scale), jk.layer_norm(x, scale, scale))
@@ -124,7 +136,7 @@ def check(pattern, seed, rate):
     return "tied" in changes(jk.accelerate(f), *args) if pattern is tied else bool(kernels(jk.accelerate(f), *args))
 
 
-@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, adaln, loss, rope, tied, mlp])
+@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, adaln, loss, sliced_loss, rope, written_rope, tied, mlp])
 def test_mutants_keep_their_meaning(pattern):
     assert check(pattern, 0, rate=0)
     found = [check(pattern, seed, rate=0.12) for seed in range(24)]

@@ -16,22 +16,23 @@ from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._ops.softmax.reference import Loss, checked
 from jaxkern._rewrite import labels, sources
 from jaxkern._rewrite.algebra import Quantity, RowAlgebra, X, also_used
-from jaxkern._rewrite.graph import Graph, kernel
+from jaxkern._rewrite.graph import Graph, kernel, rebind
 from jaxkern._rewrite.nodes import Mismatch, NearMiss, Node, Value, is_cast, readers, unbroadcast, unwidened
 from jaxkern._rewrite.polynomial import ZERO, Polynomial
 
 _NAMES = ("logsumexp", "picked", "logit sum", "has class", "largest", "log total", "below largest")
 LOGSUMEXP, PICKED, LOGIT_SUM, HAS_CLASS, LARGEST, LOG_TOTAL, BELOW_LARGEST = (Quantity(name, True) for name in _NAMES)
 ONE_HOT = Polynomial.of(Quantity("one-hot", per_row=False))
+LOG_PROBABILITY = X - Polynomial.of(LOGSUMEXP)
 _COMPLETE = "it is complete"  # What the program does from there on is left to it.
 _OF_LOSS = ("gather", "mul", "reduce_sum")
 
 
 class LossAlgebra(RowAlgebra):
-    def __init__(self, x: Value) -> None:
+    def __init__(self, x: Value, form: Polynomial = X) -> None:
         self.labels: Value | None = None
         self.finishes: dict[Value, Callable[..., jax.Array]] = {}  # What turns a polynomial into a final value.
-        super().__init__(x)
+        super().__init__(x, form)
 
     def row_sum(self, product: Polynomial) -> Polynomial:
         if (quantity := product.quantity) and quantity.name == "exp":
@@ -92,7 +93,7 @@ class LossAlgebra(RowAlgebra):
         if _is_logsumexp(node) and shift is not None:
             return Polynomial.of(LOGSUMEXP) + shift
         if _is_log_softmax(node) and shift is not None:
-            return X - Polynomial.of(LOGSUMEXP)
+            return LOG_PROBABILITY
         if name == "exp" and shift is not None:
             return Polynomial.of(Quantity("exp", False, shift))
         if name in ("abs", "log") and (total := self.known[first].quantity) and total.name == "sum of exp":
@@ -119,7 +120,10 @@ def rewrite(graph: Graph, node: Node) -> None:
 
 
 def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
-    known, x = algebra.known, algebra.x
+    x = algebra.x
+    if cut := _slice_of_rows(algebra):
+        algebra = LossAlgebra(cut.output, LOG_PROBABILITY)
+    known = algebra.known
     statistics = {LOGSUMEXP, PICKED, LOGIT_SUM}
     ends = [value for value in known if any(not set(user.outputs[:1]) & known.keys() for user in value.users)]
     # A label's logit may also be read for an accuracy, say. All that is a number for each row is replaced.
@@ -137,6 +141,8 @@ def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
     op = CrossEntropy(Loss(label_smoothing=float(LOGIT_SUM in used), z_loss=0.0))
 
     def replacement(logits: jax.Array, given: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
+        if cut:
+            (logits,) = rebind(cut, [logits.reshape(cut.inputs[0].shape)], cut.params)
         rows, given = logits.shape[:-1], given.reshape(logits.shape[:-1])
         nearest = jnp.clip(given, 0, min(x.shape[-1] - 1, jnp.iinfo(given.dtype).max))
         backend = start.call and start.call.backend
@@ -157,6 +163,17 @@ def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
         return list(map(value_of, results))
 
     graph.replace(results, replacement, x, algebra.labels, list(operands.values()), at=start)
+
+
+def _slice_of_rows(algebra: LossAlgebra) -> Node | None:
+    """The node by which a loss goes on with some rows of the log-probabilities, as in `log_softmax(x)[:, :-1]`."""
+    for node in (each for each in algebra.failures if each.name == "slice"):
+        (whole,) = node.inputs
+        if algebra.known[whole].equals(LOG_PROBABILITY) and node.output.shape[-1] == algebra.width:
+            if leak := algebra.leaks([whole]) or next((user for user in whole.users if user is not node), None):
+                raise Mismatch(also_used(leak))
+            return node
+    return None
 
 
 def _is_log_softmax(node: Node) -> bool:
