@@ -30,7 +30,7 @@ X = Polynomial.of(Quantity("x", per_row=False))
 
 
 class RowAlgebra(abc.ABC):
-    """Follows `x` through every node that a rule covers. It stands for `form`.
+    """Follows `x` through every node that a rule covers. `form` is the polynomial of `x` itself.
 
     Attributes:
         known: The polynomial of each value that was reached, in the order of the program.

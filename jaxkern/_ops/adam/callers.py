@@ -10,7 +10,7 @@ _CONDITIONAL = ("apply_if_finite", "conditionally_mask", "conditionally_transfor
 
 def conditional_drawback() -> str | None:
     """XLA turns a `lax.cond` of plain jnp into selects and fuses them. A kernel in a branch would prevent that."""
-    for frame in _frames():
+    for frame in frames():
         if (name := _function(frame)) in _CONDITIONAL and _library(frame) == "optax":
             return f"XLA can fuse only plain jnp through optax.{name}"
     return None
@@ -18,7 +18,7 @@ def conditional_drawback() -> str | None:
 
 def earlier_link_drawback() -> str | None:
     """For a kernel, a link such as clipping must write out each gradient, which costs a launch a leaf."""
-    for frame in _frames():
+    for frame in frames():
         in_chain = _library(frame) == "optax" and _function(frame) in ("chain", "named_chain")
         if in_chain and frame.f_locals.get("new_state"):  # The states of the links that have run.
             return f"XLA can fuse the earlier links of optax.{_function(frame)} only with plain jnp"
@@ -30,7 +30,7 @@ def why_not_one_pass() -> str:
     lost = "it is off the one-pass path, because "
     optax_calls: list[str] = []  # From the inside out.
     borrowed, flax_class = False, None
-    for frame in _frames():
+    for frame in frames():
         library, name = _library(frame), _function(frame)
         if (library, name) == ("jaxkern", "_through_optax"):  # Our wrappers call optax's, which then call back.
             borrowed = frame.f_code.co_name != name
@@ -53,8 +53,8 @@ def why_not_one_pass() -> str:
     return f"{lost}tx.update is called; use jaxkern.optim.step"
 
 
-def _frames() -> Iterator[FrameType]:
-    """From the inside out."""
+def frames() -> Iterator[FrameType]:
+    """The stack, from the caller outwards."""
     frame = inspect.currentframe()
     while frame := frame and frame.f_back:
         yield frame

@@ -12,6 +12,8 @@ import jax
 import optax
 from jax.extend.core import Var
 
+from jaxkern._ops.adam import callers
+
 _CHAIN = inspect.unwrap(optax.chain(optax.identity()).update).__code__
 _NAMED_CHAIN = inspect.unwrap(optax.named_chain().update).__code__
 
@@ -28,9 +30,10 @@ class Chain(NamedTuple):
 
 def enclosing() -> Iterator[Chain]:
     """Each `optax.chain`, `optax.named_chain` or `optim.chain` that the caller runs in."""
-    frame = inspect.currentframe()
-    # `_changes` runs links on trial. If one is another Adam of ours, it must not try that same chain again.
-    while (frame := frame and frame.f_back) and frame.f_code is not _changes.__code__:
+    for frame in callers.frames():
+        # `_changes` runs links on trial. If one is another Adam of ours, it must not try that same chain again.
+        if frame.f_code is _changes.__code__:
+            return
         if frame.f_code is run_link.__code__:
             yield frame.f_locals["chain"]
         elif frame.f_code in (_CHAIN, _NAMED_CHAIN):

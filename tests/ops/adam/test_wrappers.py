@@ -114,11 +114,12 @@ def test_the_check_shares_adams_own_norm_and_keeps_its_counters():
     assert (got[1].total_notfinite, optax.tree.get(got[1], "skipped_steps")) == (3, 1)
 
 
+def launches(tx):
+    return support.cuda_kernels(functools.partial(optim.step, tx), tree(0), tx.init(tree(0)), tree(0))
+
+
 @pytest.mark.parametrize("wrap", [optax.apply_if_finite, optax.MultiSteps])
 def test_no_kernel_keeps_xla_from_fusing_through_optaxs_branches(wrap):
-    def launches(tx):
-        return support.cuda_kernels(functools.partial(optim.step, tx), tree(0), tx.init(tree(0)), tree(0))
-
     assert launches(optax.chain(adamw(optim, max_grad_norm=1.0))) == ["adam", "sum_of_squares"]
     assert launches(wrap(adamw(optim, max_grad_norm=1.0), 2)) == []
 
@@ -132,9 +133,6 @@ def test_no_kernel_keeps_xla_from_fusing_through_optaxs_branches(wrap):
     ],
 )
 def test_no_kernel_keeps_xla_from_fusing_an_earlier_link_of_optaxs_chain(chain):
-    def launches(tx):
-        return support.cuda_kernels(functools.partial(optim.step, tx), tree(0), tx.init(tree(0)), tree(0))
-
     assert launches(optax.chain(adamw(optim), optax.clip(1.0))) == ["adam"]
     assert launches(chain(optax.clip_by_global_norm(1.0), adamw(optim))) == []
 
