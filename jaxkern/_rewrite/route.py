@@ -34,13 +34,17 @@ class Route(NamedTuple):
                 break
         return cls(value, tuple(steps), softcap)
 
-    def for_all_rows(self, labels: jax.Array) -> jax.Array:
-        """The labels of the rows at the start. Those that a slice drops are ignored."""
+    def for_all_rows(self, labels: jax.Array, fill: int = IGNORED) -> jax.Array:
+        """The labels of the rows at the start. Those that a slice drops get `fill`."""
         for step in self.steps:
             rows = step.inputs[0].shape[:-1]
             if step.name == "slice":
-                spans = zip(step.params["start_indices"], step.params["limit_indices"], rows, strict=False)
-                labels = jnp.pad(labels, [(start, size - stop) for start, stop, size in spans], constant_values=IGNORED)
+                starts, strides = step.params["start_indices"], step.params["strides"] or [1] * len(rows)
+                padding = [
+                    (start, size - start - kept - max(kept - 1, 0) * (stride - 1), stride - 1)
+                    for size, kept, start, stride in zip(rows, labels.shape, starts, strides, strict=False)
+                ]
+                labels = lax.pad(labels, jnp.asarray(fill, labels.dtype), padding)
             labels = labels.reshape(rows)
         return labels
 
@@ -50,7 +54,10 @@ class Route(NamedTuple):
         def kept(each: jax.Array) -> jax.Array:
             for step in reversed(self.steps):
                 if step.name == "slice":
-                    each = lax.slice(each, step.params["start_indices"][:-1], step.params["limit_indices"][:-1])
+                    starts, limits, strides = (
+                        step.params[key] for key in ("start_indices", "limit_indices", "strides")
+                    )
+                    each = lax.slice(each, starts[:-1], limits[:-1], strides and strides[:-1])
                 each = each.reshape(step.output.shape[:-1])
             return each
 

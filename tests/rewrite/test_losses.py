@@ -81,6 +81,13 @@ def test_classes_that_are_masked_with_infinity(name):
     assert_accelerates(SPELLINGS[name], logits, LABELS, finds=LOSS)
 
 
+@pytest.mark.parametrize("name", ["shifted", "shifted after log_softmax", "a few rows of log_softmax"])
+def test_nan_in_a_dropped_row_reaches_the_gradient_as_it_did(kernel, name):
+    logits = LOGITS.copy()
+    logits[0, -1, 3] = np.nan
+    assert_accelerates(SPELLINGS[name], logits, LABELS, finds=LOSS)
+
+
 def test_a_nearly_certain_label_keeps_its_digits():
     logits = np.array([[1000.0, 990.0]], F32)
     assert jax.jit(jk.accelerate(SPELLINGS["gather"]))(logits, np.array([0])) == pytest.approx(4.54e-5, rel=2e-3)

@@ -131,9 +131,14 @@ def with_gate(x, gate, up, down):
     return (jax.nn.silu(g) * (x @ up)) @ down, g
 
 
+def with_dropout(x, gate, up, down):
+    return nn.Dropout(0.1, deterministic=False).apply({}, jax.nn.gelu(x @ up), rng=jax.random.key(0)) @ down
+
+
 @pytest.mark.parametrize(
     ("mlp", "because"),
     [
+        (with_dropout, "has dropout"),
         (with_hidden, "also used elsewhere"),
         (with_gate, "also used elsewhere"),
         (lambda x, gate, up, down: (jax.nn.silu(x @ gate) * (x[::-1] @ up)) @ down, "not products of the same array"),

@@ -76,8 +76,6 @@ SPELLINGS = {
     "set by constant indices": lambda x, a: written(x, a, jnp.empty_like(x), *np.arange(32).reshape(16, 2).T),
     "set, vmapped": lambda x, a: jax.vmap(lambda x: written(x, a, x))(x),
     "set in pairs": written_pairs,
-    "partial, set": lambda x, a: x.at[..., :16].set(halves(x[..., :16], a[..., :8])),
-    "partial, updated": lambda x, a: lax.dynamic_update_slice_in_dim(x, halves(x[..., :16], a[..., :8]), 0, -1),
     "complex halves": complex_halves,
     "signed table": signed_table,
     "halves": halves,
@@ -163,6 +161,16 @@ def test_a_near_miss_is_left_and_explained(reason):
 
 def partly(x):
     return halves(x[..., :16], ANGLES[..., :8])
+
+
+@pytest.mark.parametrize(
+    "update",
+    [lambda x: x.at[..., :16].set(partly(x)), lambda x: lax.dynamic_update_slice_in_dim(x, partly(x), 0, -1)],
+    ids=["set", "dynamic_update_slice"],
+)
+def test_a_partial_update_stays_in_place_unless_a_norm_comes_first(update):
+    assert_left_alone(update, X, because="in place")
+    assert_accelerates(lambda x, scale: update(head_norm(x, scale)), X, SCALE, finds=FUSED)
 
 
 @pytest.mark.parametrize(

@@ -16,9 +16,10 @@ from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._ops.softmax.reference import Loss, checked
 from jaxkern._rewrite import labels, sources
 from jaxkern._rewrite.algebra import Quantity, RowAlgebra, X, also_used
-from jaxkern._rewrite.graph import Graph, kernel, rebind
+from jaxkern._rewrite.graph import Graph, kernel
 from jaxkern._rewrite.nodes import Mismatch, NearMiss, Node, Value, is_cast, readers, unbroadcast, unwidened
 from jaxkern._rewrite.polynomial import ZERO, Polynomial
+from jaxkern._rewrite.route import Route
 
 _NAMES = ("logsumexp", "picked", "logit sum", "has class", "largest", "log total", "below largest")
 LOGSUMEXP, PICKED, LOGIT_SUM, HAS_CLASS, LARGEST, LOG_TOTAL, BELOW_LARGEST = (Quantity(name, True) for name in _NAMES)
@@ -123,7 +124,7 @@ def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
     x = algebra.x
     if cut := _slice_of_rows(algebra):
         algebra = LossAlgebra(cut.output, LOG_PROBABILITY)
-    known = algebra.known
+    known, route = algebra.known, Route(x, (cut,) if cut else (), softcap=None)
     statistics = {LOGSUMEXP, PICKED, LOGIT_SUM}
     ends = [value for value in known if any(not set(user.outputs[:1]) & known.keys() for user in value.users)]
     # A label's logit may also be read for an accuracy, say. All that is a number for each row is replaced.
@@ -141,12 +142,12 @@ def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
     op = CrossEntropy(Loss(label_smoothing=float(LOGIT_SUM in used), z_loss=0.0))
 
     def replacement(logits: jax.Array, given: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
-        if cut:
-            (logits,) = rebind(cut, [logits.reshape(cut.inputs[0].shape)], cut.params)
-        rows, given = logits.shape[:-1], given.reshape(logits.shape[:-1])
+        given = given.reshape(rows := algebra.x.shape[:-1])
         nearest = jnp.clip(given, 0, min(x.shape[-1] - 1, jnp.iinfo(given.dtype).max))
-        backend = start.call and start.call.backend
-        each = kernel(op, "cross_entropy", checked(logits, nearest, ignore_index=None), backend)
+        # The kernel takes dropped rows too, since a NaN in one of them reaches the program's gradient.
+        every = route.for_all_rows(nearest, fill=0)
+        arguments = checked(logits.reshape(*every.shape, x.shape[-1]), every, ignore_index=None)
+        each = route.for_kept_rows(kernel(op, "cross_entropy", arguments, start.call and start.call.backend))
         largest, has_class = lax.stop_gradient(each.largest), nearest == given
         quantities = {LOG_TOTAL: jnp.log(each.total), BELOW_LARGEST: each.picked - largest, LARGEST: largest}
         quantities |= {LOGIT_SUM: each.logit_sum}

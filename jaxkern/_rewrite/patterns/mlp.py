@@ -33,12 +33,27 @@ def rewrite(graph: Graph, node: Node) -> None:
             try:
                 found = activations.activated(down.x, _part)
             except Mismatch:
+                _report_dropout(down.x)
                 continue
-            name = "gated_mlp" if len(found.inputs) == 2 else "mlp"
             try:
-                return _replace(graph, name, found, down, side)
+                return _replace(graph, _name(found), found, down, side)
             except Mismatch as mismatch:
-                raise NearMiss(name, str(mismatch)) from None
+                raise NearMiss(_name(found), str(mismatch)) from None
+
+
+def _name(found: activations.Activated) -> str:
+    return "gated_mlp" if len(found.inputs) == 2 else "mlp"
+
+
+def _report_dropout(hidden: Value) -> None:
+    """Raises `NearMiss` if it is `where(keep, activation / rate, 0)`."""
+    for case in select.inputs[1:] if (select := hidden.made_by("select_n")) else ():
+        if scaled := case.made_by("div", "mul"):
+            try:
+                found = activations.activated(scaled.inputs[0], _part)
+            except Mismatch:
+                continue
+            raise NearMiss(_name(found), "the hidden layer has dropout, which the fused product does not apply")
 
 
 def _part(value: Value) -> _Part | None:

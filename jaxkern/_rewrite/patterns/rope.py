@@ -68,6 +68,8 @@ def _replace(graph: Graph, heads: Heads, x: Value, result: Value, rotation: Rota
         raise Mismatch("its result has another dtype than its input, which XLA converts in the same pass")
     if not norm and not is_stored(x):
         raise Mismatch("XLA fuses it with the operation before it, and a kernel cannot")
+    if not norm and _updates_a_part(heads, x, result):
+        raise Mismatch("XLA updates the columns that turn in place, and a kernel would move whole heads")
     if facts.split(x):
         raise Mismatch("the heads' last axis is split over devices")
     # Tables that positions index are gathered onto every device. Those with a row for each token stay split.
@@ -97,6 +99,16 @@ def _replace(graph: Graph, heads: Heads, x: Value, result: Value, rotation: Rota
     graph.replace([result], replacement, x, *tables, at=result.node or graph.end)
 
 
+def _updates_a_part(heads: Heads, x: Value, result: Value) -> bool:
+    """As `x.at[..., :32].set(rotated)` does."""
+    node = result.made_by("scatter", "dynamic_update_slice")
+    return node is not None and node.inputs[0] is x and _turned(heads.known[result]) < x.shape[-1]
+
+
+def _turned(elements: np.ndarray) -> int:
+    return sum(element != Element(frozenset({Term(1, i)})) for i, element in enumerate(elements))
+
+
 def _takes_heads_apart(node: Node) -> bool:
     x, part = node.inputs[0], node.output
     if (
@@ -114,7 +126,7 @@ def _takes_heads_apart(node: Node) -> bool:
 
 def _rotation(elements: np.ndarray) -> Rotation | None:
     """What turns the pairs in the first columns and leaves the others alone, if the elements show just that."""
-    turned = sum(element != Element(frozenset({Term(1, i)})) for i, element in enumerate(elements))
+    turned = _turned(elements)
     if turned < 2 or turned % 2 or any(len(element.real) != 2 or element.imag for element in elements[:turned]):
         return None
     half = turned // 2
