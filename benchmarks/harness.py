@@ -26,6 +26,7 @@ from jax.experimental.mosaic.gpu import profiler
 from benchmarks import saved
 from benchmarks.case import OURS, Case, Contender
 from benchmarks.copy_speed import Copy
+from jaxkern._gpu.card import named_capability
 
 _REPEATS, _SMALL_REPEATS, _SMALL_BYTES = 15, 201, 5e7
 _LARGE_WORKERS = 4
@@ -92,7 +93,8 @@ def machine() -> dict[str, Any]:
     for package in ("jax", "flax", "optax", "torch", "liger-kernel"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    return {"card": jax.devices()[0].device_kind, "commit": saved.commit(), "versions": versions}
+    built_as = f", built as for {named}" if (named := named_capability()) else ""
+    return {"card": jax.devices()[0].device_kind + built_as, "commit": saved.commit(), "versions": versions}
 
 
 def _work(cases: Sequence[Case], deadline: float, taken: Any, ready: threading.Barrier, turn: Any, done: Any) -> None:

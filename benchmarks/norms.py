@@ -39,6 +39,7 @@ class Norm(Case):
     dtype: str = "bfloat16"
     forward_only: bool = False
     mean: int = 0
+    with_torch: bool = True
 
     @property
     def label(self) -> str:
@@ -77,7 +78,7 @@ class Norm(Case):
             return in_jax((lambda args, _: jax.tree.leaves(f(*args))) if self.forward_only else both_passes(f))
 
         found = {OURS: timed(getattr(jk, self.op)), "flax": timed(self._with_add(flax_norm))}
-        return found | (self._torch() if installed("torch") else {})
+        return found | (self._torch() if self.with_torch and installed("torch") else {})
 
     def _with_add(self, norm: Callable[..., Any]) -> Callable[..., Any]:
         def add_norm(x: Any, residual: Any, *params: Any) -> Any:

@@ -61,6 +61,25 @@ def every_op_table(run: Run) -> str:
     return "\n\n".join(f"## {op}\n\n{op_table(run, op)}" for op in ops)
 
 
+def card_table(run: Run) -> str:
+    """For each op and dtype, the range over the widths, and the shape with the lowest share of copy speed."""
+    groups: dict[str, list[Run]] = {}
+    for case in run["cases"]:
+        groups.setdefault(case["op"] + ", float32" * case["label"].endswith("float32"), []).append(case)
+
+    def row(name: str, cases: list[Run]) -> list[str]:
+        if any("error" in each for case in cases for each in case["contenders"].values()):
+            return [name, "fails", "", ""]
+        shares = {case["label"]: percent_of_copy(run, case, OURS) or 0 for case in cases}
+        times = [{peer: each["us"] for peer, each in case["contenders"].items()} for case in cases]
+        gains = [min(us for peer, us in each.items() if peer != OURS) / each[OURS] for each in times]
+        lowest = min(shares, key=shares.__getitem__).removesuffix(" bfloat16").removesuffix(" float32")
+        share = f"{min(shares.values()):.1f} to {max(shares.values()):.1f}%"
+        return [name, share, lowest, f"{min(gains):.2f} to {max(gains):.2f}x"]
+
+    return table(["op", "of copy speed", "lowest at", "stock JAX"], (row(*each) for each in groups.items()))
+
+
 def compile_table(run: Run) -> str:
     def row(case: Run) -> list[str]:
         ours, stock = (case["contenders"][name] for name in (OURS, "optax"))
@@ -167,6 +186,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
         special = {
             "machine": machine,
             "every_op": every_op_table,
+            "card": card_table,
             "compile": compile_table,
             "offload": offload_table,
             "memory": memory_table,

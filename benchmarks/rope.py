@@ -39,6 +39,7 @@ class Rope(Case):
     shape: tuple[int, ...]
     interleaved: bool = False
     rotary_dim: int | None = None
+    with_torch: bool = True
 
     @property
     def label(self) -> str:
@@ -91,7 +92,7 @@ class Rope(Case):
         if self.rotary_dim:
             reusing = functools.partial(jk.rope, config=self.config, reuse_input=True)
             found[f"{OURS}, reuse_input"] = overwriting(both_passes(reusing), 2)
-        return found | (self._torch() if not self.decodes and installed("torch") else {})
+        return found | (self._torch() if self.with_torch and not self.decodes and installed("torch") else {})
 
     def _frequencies(self) -> np.ndarray:
         return (10000.0 ** -(np.arange(self.pairs) / self.pairs)).astype(np.float32)

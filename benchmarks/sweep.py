@@ -21,14 +21,14 @@ from jaxkern._ops.norm import kernels as norm
 from jaxkern._ops.norm import reference as norm_reference
 from jaxkern._ops.reduce import kernels as reduce
 from jaxkern._ops.rope import angles, rotation
+from jaxkern._ops.rope import kernels as rope
 from jaxkern._ops.rope.config import RopeConfig, frequencies
-from jaxkern._ops.rope.kernels import Rotate
 from jaxkern._ops.softmax import kernels as softmax
 from jaxkern._ops.softmax import loss_kernels as loss
 from jaxkern._ops.softmax import reference as loss_reference
 
 NORMS = ("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "gated_layer_norm")
-ON_CHIP = (*NORMS, "softmax", "rope", "rope_in_place")
+ON_CHIP = (*NORMS, "softmax", "rope", "rope_in_place", "rms_norm_rope")
 SPLIT = ("cross_entropy", "argmax", "row_sum", "col_sum")
 
 
@@ -96,6 +96,16 @@ def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, Any]]:
         }
     if op == "rope":
         return {"half-split": _rotation(x, 1, in_place=False)}
+    if op == "rms_norm_rope":
+        plain, heads = _rotation(x, 1, in_place=False)
+        normed = dataclasses.replace(plain.options, norm=norm_reference.Options(False, 1e-6, 0.0, x.dtype))
+        return {
+            "forward": (rope.Rotate(normed), heads._replace(scale=vector)),
+            "backward": (
+                rope.NormRotateBackward(normed),
+                rope.BackwardOperands(heads.x, heads.x, vector, heads.angles),
+            ),
+        }
     if op == "rope_in_place":
         return {f"of {width * parts}, turning": _rotation(x, parts, in_place=True) for parts in (2, 4)}
     reductions = {"argmax": reduce.Argmax(), "row_sum": reduce.RowSum(x.dtype), "col_sum": reduce.ColumnSum(x.dtype)}
@@ -108,12 +118,12 @@ def _rotation(rows: jax.ShapeDtypeStruct, parts: int, *, in_place: bool) -> tupl
     x = jax.ShapeDtypeStruct((count // (8 * parts), 8, width * parts), rows.dtype)
     units, radians = angles.split_frequencies(frequencies(RopeConfig(), width, None), np.float32)
     of_tokens = angles.Angles(np.arange(len(x), dtype=np.int32), units=units, radians=radians)
-    kernel = Rotate(rotation.Options(interleaved=False, reuse_input=in_place))
+    kernel = rope.Rotate(rotation.Options(interleaved=False, reuse_input=in_place))
     return kernel, rotation.Operands(x, scale=None, angles=of_tokens)
 
 
 def candidates(op: str, width: int, dtype: str, split: bool) -> Iterator[Plan]:
-    width = width // 2 if op.startswith("rope") else width
+    width = width // 2 if "rope" in op else width
     card = Target.of(interpret=False).card
     for columns, elements, warpgroups in itertools.product((8, 16, 24, 32, 64), (16, 32, 48), (1, 4)):
         plan = Plan.fit(card, width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=split)

@@ -100,9 +100,4 @@ def _gpu_drawback() -> str | None:
                 f"{gpu.name} has compute capability {capability}, which this version of jaxkern does not know;"
                 ' backend "mosaic" tries the kernels anyway'
             )
-        if gpu.major < 9 and not card.named_capability():
-            return (
-                f"the kernels for {gpu.name} are compiled but untried, so they are off by default;"
-                f" {card.ARCH_VARIABLE}={capability} turns them on, and python -m jaxkern then checks them"
-            )
     return None

@@ -69,11 +69,9 @@ def test_an_unknown_card_takes_the_reference_unless_told_otherwise(attach):
     assert kernels("mosaic")
 
 
-def test_ampere_takes_the_kernels_when_asked_to(attach, monkeypatch):
-    attach(Card.of("L4", "8.9", 58, 99 * KB))
-    assert not kernels() and "JAXKERN_ARCH=8.9 turns them on" in reason()
-    assert kernels("mosaic")
-    monkeypatch.setenv("JAXKERN_ARCH", "8.9")
+@pytest.mark.parametrize("capability", KNOWN)
+def test_every_known_card_takes_the_kernels(attach, capability):
+    attach(KNOWN[capability])
     assert kernels() and not reason()
 
 

@@ -1,7 +1,7 @@
 """The two ways to fill the ring: bulk copies from compute capability 9.0 on, and `cp.async` before.
 
 Pallas's `copy_gmem_to_smem` wants multiples of 128 bytes at aligned 32-bit offsets, so both are PTX. Each copy is
-widened to whole 16-byte units. At an array's end that reads up to 15 bytes of its padding, which nothing uses.
+widened to whole 16-byte units. At an array's end a bulk copy so reads up to 15 bytes of padding, which nothing uses.
 
 All threads of a warpgroup call the methods together. `barriers` is the slot's part of what `barrier_types` asked for.
 """
@@ -27,6 +27,7 @@ _LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp
 class Segment(NamedTuple):
     source: Ref  # Its first element in global memory.
     destination: Ref  # Its buffer in shared memory, which gets the whole unit that holds that element first.
+    array_bytes: int  # Of the whole array that it is a part of.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,7 +104,7 @@ class ThreadCopies:
     def issue(self, barriers: Sequence[Ref], segments: Sequence[Segment], length: jax.Array, wanted: jax.Array) -> None:
         args = [(length, inline.SCALAR), (wanted, inline.SCALAR)]
         code = [
-            ".reg .pred p; .reg .b32 mine, size, to; .reg .b64 from;",
+            ".reg .pred p; .reg .b32 mine, size, to, left; .reg .b64 from;",
             f"mov.u32 mine, %tid.x; and.b32 mine, mine, {WARPGROUP - 1}; mul.lo.u32 mine, mine, {_UNIT};",
         ]
         for segment in segments:
@@ -114,10 +115,11 @@ class ThreadCopies:
                 "selp.b32 size, size, 0, $1; sub.s32 size, size, mine; mad.wide.u32 from, mine, 1, from;",
                 f"cvt.u32.u64 to, {destination}; add.u32 to, to, mine;",
             ]
-            code += [
-                f"setp.gt.s32 p, size, {offset}; @p cp.async.cg.shared.global [to+{offset}], [from+{offset}], {_UNIT};"
-                for offset in range(0, segment.destination.size * itemsize, WARPGROUP * _UNIT)
-            ]
+            for offset in range(0, segment.destination.size * itemsize, WARPGROUP * _UNIT):
+                copy = f"@p cp.async.cg.shared.global [to+{offset}], [from+{offset}], {_UNIT}"
+                if segment.array_bytes % _UNIT:  # A last operand limits the bytes that are read.
+                    copy = f"sub.s32 left, size, {offset}; min.s32 left, left, {_UNIT}; {copy}, left"
+                code += [f"setp.gt.s32 p, size, {offset}; {copy};"]
         _run("\n".join([*code, "cp.async.commit_group;"]), "r,b" + ",l,l" * len(segments), args)
 
     def wait(self, barriers: Sequence[Ref], parity: jax.Array) -> None:

@@ -85,7 +85,7 @@ class Ring:
         barriers, *rings = self._slots(buffers, step)
         length = jnp.int32((tile.ranges[-1].stop - tile.ranges[0].start) * (tile.rows // self.segments))
         segments = [
-            Segment(self._source(ref, tile, row + i), ring.at[i])
+            Segment(self._source(ref, tile, row + i), ring.at[i], ref.size * ref.dtype.itemsize)
             for ref, ring in zip(refs, rings, strict=True)
             for i in range(self.segments)
         ]
