@@ -21,7 +21,7 @@ import jaxkern as jk
 from benchmarks import harness, report, saved, steps
 from benchmarks.case import OURS, both_passes, installed, random, to_torch
 
-TURNS = 2  # For each contender, after one to warm up.
+TURNS = 2  # For each contender, after a short one to warm up.
 _TOLERANCE = 3e-2  # Against stock JAX, for both round to bfloat16.
 _LOSS, _STOCK = "linear_cross_entropy", "stock JAX"
 
@@ -215,9 +215,11 @@ def _in_long_queues(
         return (time.perf_counter() - start) / calls
 
     calls = {name: math.ceil(seconds / min(timed(run, 1), timed(run, 1))) for name, run in runs.items()}
-    orders = (list(runs)[:: (-1) ** turn] for turn in range(1 + TURNS))
+    for name, run in runs.items():
+        timed(run, math.ceil(calls[name] / 3))
+    orders = (list(runs)[:: (-1) ** turn] for turn in range(TURNS))
     turns = [{name: timed(runs[name], calls[name]) for name in order} for order in orders]
-    ms = {name: [round(1e3 * turn[name], 4) for turn in turns[1:]] for name in runs}
+    ms = {name: [round(1e3 * turn[name], 4) for turn in turns] for name in runs}
     return {name: {"ms": round(float(np.median(each)), 4), "turns_ms": each} for name, each in ms.items()}
 
 
