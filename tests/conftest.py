@@ -11,6 +11,7 @@ import jax
 import pytest
 
 import jaxkern
+from tests import support
 
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.default_backend() == "cpu":  # The tests' programs run once on tiny arrays: optimising them does not pay.
@@ -76,6 +77,13 @@ def kernel(request):
     """Runs the test on each backend that raises rather than fall back."""
     with jaxkern.use_backend(request.param):
         yield request.param
+
+
+@pytest.fixture
+def fused_product(kernel):
+    """As `kernel`, for a test that expects `accelerate` to place a fused product."""
+    if not support.has_fused_product():
+        pytest.skip("the fused product needs compute capability 9.0")
 
 
 @pytest.fixture(params=["xla", "interpret", pytest.param("mosaic", marks=pytest.mark.gpu)])

@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._gpu import card
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 TOLERANCES = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
@@ -18,6 +19,10 @@ on_both = pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=
 
 def normal(seed, shape, dtype=F32):
     return np.random.default_rng(seed).standard_normal(shape).astype(dtype)
+
+
+def has_fused_product():
+    return all(each.compute_capability == "9.0" for each in card.target_cards())
 
 
 def make_mesh(*types):

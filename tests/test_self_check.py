@@ -2,6 +2,7 @@
 
 import functools
 import logging
+import re
 import sys
 
 import jax
@@ -10,6 +11,7 @@ import pytest
 import jaxkern as jk
 from jaxkern import __main__ as self_check
 from jaxkern.testing import assert_matches_reference
+from tests import support
 from tests.support import BF16, normal
 
 
@@ -53,8 +55,10 @@ def main(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_passes_on_the_gpu(main):
-    assert main("--backend", "mosaic") == 0
+def test_passes_on_the_gpu(main, capsys):
+    """On a card with no fused product, "mosaic" refuses the MLPs."""
+    assert main("--backend", "mosaic" if support.has_fused_product() else "auto") == 0
+    assert re.search(r"^layer_norm +ok: mosaic", capsys.readouterr().out, re.MULTILINE)
 
 
 def test_a_bad_capability_gets_one_message(main, monkeypatch, capsys):

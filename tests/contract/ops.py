@@ -77,6 +77,8 @@ class Op:
     @property
     def default_kernels(self):
         """Those that "auto" runs on a GPU."""
+        if self.narrow and not support.has_fused_product():
+            return passes("cross_entropy") if self.name == "linear_cross_entropy" else ()
         return () if self.name in ("row_sum", "col_sum") else self.kernels
 
     @property

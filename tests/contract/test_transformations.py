@@ -33,7 +33,7 @@ def assert_as_reference(op, f, *args):
 def assert_keeps_kernels(op, f, *args):
     with jk.use_backend("auto" if op.default_kernels else "mosaic"):
         kernels = support.cuda_kernels(support.with_gradients(f), args, support.cotangents_for(f, args))
-    assert set(kernels) == set(op.kernels)
+    assert set(kernels) == set(op.default_kernels or op.kernels)
 
 
 def stacked(op, count):

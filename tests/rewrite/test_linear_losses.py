@@ -35,7 +35,7 @@ def stock(logits, labels=LABELS):
     ],
     ids=["shifted", "shifted later", "capped", "z-loss", "smoothed", "ours"],
 )
-def test_losses(kernel, loss):
+def test_losses(fused_product, loss):
     def f(*args):
         return loss(project(*args))
 
@@ -45,7 +45,7 @@ def test_losses(kernel, loss):
 
 @pytest.mark.parametrize(("dtype", "finds"), [(BF16, FUSED), (F16, {"cross_entropy": 1})])
 @pytest.mark.parametrize("read", [lambda logits: logits, lambda logits: F32(logits)[:, 1:].reshape(22, 45)])
-def test_an_argmax_of_the_logits_comes_from_the_same_op(kernel, read, dtype, finds):
+def test_an_argmax_of_the_logits_comes_from_the_same_op(fused_product, read, dtype, finds):
     def f(*args):
         logits = project(*args)
         return stock(logits).mean(), jnp.argmax(read(logits), -1)

@@ -108,12 +108,12 @@ def out_first(x, gate, up, down):
 @pytest.mark.parametrize(
     "mlp", [packed(lambda y: jnp.split(y, 2, axis=-1)), packed(lambda y: (y[..., :40], y[..., 40:])), out_first]
 )
-def test_other_layouts(kernel, mlp):
+def test_other_layouts(fused_product, mlp):
     assert_accelerates(mlp, *ARGS, finds={"gated_mlp": 1})
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
-def test_flax_with_float32_parameters_and_biases(kernel, dtype):
+def test_flax_with_float32_parameters_and_biases(fused_product, dtype):
     model = nn.Sequential(
         [nn.Dense(40, dtype=dtype, bias_init=nn.initializers.normal(1)), nn.gelu, nn.Dense(8, dtype=dtype)]
     )

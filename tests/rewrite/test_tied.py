@@ -39,7 +39,7 @@ def loss_of(logits, dtype=BF16):
 
 
 @pytest.mark.parametrize("logits", [in_flax, cast_after_the_lookup, two_lookups])
-def test_its_gradient_is_never_rounded_to_16_bits(kernel, logits):
+def test_its_gradient_is_never_rounded_to_16_bits(fused_product, logits):
     loss = loss_of(logits)
     assert CHANGE in changes(jk.accelerate(loss), TABLE)
     assert kernels(jk.accelerate(loss), TABLE) == {"linear_cross_entropy": 1}
