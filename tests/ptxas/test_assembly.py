@@ -15,7 +15,7 @@ from jaxkern._gpu import card, inline
 from jaxkern._ops.norm.kernels import Norm
 from jaxkern._ops.norm.reference import Operands, Options
 from tests.contract.ops import OPS, every_op
-from tests.support import BF16, F32, is_float
+from tests.support import BF16, F32, has_fused_product, is_float
 
 pytestmark = pytest.mark.ptxas
 BY_NAME = {op.name: op for op in OPS}
@@ -42,7 +42,7 @@ def both_passes(op):
 @every_op
 @pytest.mark.filterwarnings("ignore:Adam's second moment")
 def test_every_op(assemble, op):
-    if op.narrow and card.named_capability() != "9.0":
+    if op.narrow and not has_fused_product():
         pytest.skip("the fused products are for compute capability 9.0")
     assemble(both_passes(op), *op.abstract_inputs(BF16, (8, 1024, 4, 128)))
 

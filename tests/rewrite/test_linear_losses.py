@@ -45,7 +45,10 @@ def test_losses(fused_product, loss):
 
 @pytest.mark.parametrize(("dtype", "finds"), [(BF16, FUSED), (F16, {"cross_entropy": 1})])
 @pytest.mark.parametrize("read", [lambda logits: logits, lambda logits: F32(logits)[:, 1:].reshape(22, 45)])
-def test_an_argmax_of_the_logits_comes_from_the_same_op(fused_product, read, dtype, finds):
+def test_an_argmax_of_the_logits_comes_from_the_same_op(kernel, read, dtype, finds, request):
+    if finds == FUSED:
+        request.getfixturevalue("fused_product")
+
     def f(*args):
         logits = project(*args)
         return stock(logits).mean(), jnp.argmax(read(logits), -1)
