@@ -129,7 +129,8 @@ def candidates(op: str, width: int, dtype: str, split: bool) -> Iterator[Plan]:
         plan = Plan.fit(card, width, [dtype], columns=columns, elements=elements, warpgroups=warpgroups, split=split)
         yield from [plan, plan.persistent(6)]
         if op != "rope_in_place":  # It stages nothing.
-            yield from (dataclasses.replace(plan.persistent(2), stages=n) for n in (1, 2))
+            yield from (dataclasses.replace(plan.persistent(2), stages=n) for n in (1, 1.5, 2))
+            yield plan.persistent(3)
 
 
 def print_best(run: dict[str, Any], count: int) -> None:

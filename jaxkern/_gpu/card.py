@@ -23,9 +23,7 @@ class Card:
     shared_memory_bytes: int = 227 * 1024  # The most that one block can have.
     max_cluster_size: int = 16
     max_load_bytes: int = 16  # What one thread can load with one instruction.
-    # The loads that one multiprocessor should have under way. Fewer leave the memory idle. With more,
-    # some blocks run ahead and the rest finish alone.
-    bytes_in_flight: int = 40 * 1024
+    fast_memory: bool = False  # An H200's, which has 1.4 times the bandwidth for each multiprocessor.
 
     @classmethod
     def of(cls, name: str, compute_capability: str, multiprocessors: int, shared_memory_bytes: int) -> "Card":
@@ -35,13 +33,21 @@ class Card:
             return card
         # A whole H100 or H200 grants 16. Cards with fewer multiprocessors, such as the H20, say 9.0 too and may not.
         if compute_capability == cls.compute_capability and multiprocessors >= cls.multiprocessors:
-            return dataclasses.replace(card, max_cluster_size=cls.max_cluster_size)
+            return dataclasses.replace(card, max_cluster_size=cls.max_cluster_size, fast_memory="H200" in name)
         fits = 1 << (multiprocessors.bit_length() - 1)  # A MIG slice can be too small for the portable size.
         return dataclasses.replace(card, max_cluster_size=min(_PORTABLE_CLUSTER_SIZE, fits))
 
     @property
     def major(self) -> int:
         return int(self.compute_capability.partition(".")[0])
+
+    @property
+    def bytes_in_flight(self) -> int:
+        """The loads that one multiprocessor should have under way.
+
+        Fewer leave the memory idle. With more, some blocks run ahead and the rest finish alone.
+        """
+        return (44 if self.fast_memory else 40) * 1024
 
 
 # A card of each compute capability that the kernels are written for.

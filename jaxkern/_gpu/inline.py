@@ -71,6 +71,11 @@ def ptx(code: str, constraints: str, args: Sequence[ir.Value], results: Sequence
     return [out] if results else []
 
 
+def run(code: str, constraints: str, args: Sequence[tuple[Any, Any]]) -> None:
+    """Runs a block of PTX that has no results. `args` are scalars and refs, as in `call`."""
+    call(lambda *values: ptx(code, constraints, values), args)
+
+
 def butterfly(combine: str, registers: Sequence[str], lanes: int) -> str:
     """PTX that reduces each float register over every `lanes` adjacent lanes. It needs a spare register, `other`."""
     return "\n".join(

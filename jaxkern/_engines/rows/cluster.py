@@ -82,7 +82,7 @@ class Cluster:
                 {_FIRST} {inits}
                 fence.mbarrier_init.release.cluster;
                 barrier.cluster.arrive.relaxed.aligned; barrier.cluster.wait.aligned;"""
-            inline.call(lambda barriers: inline.ptx(code, "l", [barriers]), [(buffers[1], WRITE_REF)])
+            inline.run(code, "l", [(buffers[1], WRITE_REF)])
 
 
 @dataclasses.dataclass
@@ -131,7 +131,7 @@ class ClusterReduction:
         if self.cluster.blocks > 1 and not self.cluster.target.interpret:
             code = f"{_FIRST} @first mbarrier.arrive.shared::cta.b64 _, [a];"
             barrier = self.buffers[1].at[_EXCHANGES - 1, self.step & 1]
-            inline.call(lambda barrier: inline.ptx(code, "l", [barrier]), [(barrier, WRITE_REF)])
+            inline.run(code, "l", [(barrier, WRITE_REF)])
 
     def _exchange_ptx(self, op: Reduction, count: int) -> str:
         """PTX that reduces each of `count` floats over the cluster's threads. Each warp posts its own result."""

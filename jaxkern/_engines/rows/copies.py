@@ -21,7 +21,7 @@ from jaxkern._gpu.launch import READ_REF, WRITE_REF, Ref
 
 _UNIT = 16  # Bytes.
 # Sets the predicate p in the first thread of each warpgroup.
-_LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;"
+LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;"
 
 
 class Segment(NamedTuple):
@@ -46,7 +46,7 @@ class BulkCopies:
         """Takes the first slot's barriers, and sets up those of all stages."""
         init = "@p mbarrier.init.shared::cta.b64"
         inits = "".join(f"{init} [$0+{16 * i}], 1; {init} [$0+{16 * i + 8}], 128;" for i in range(self.stages))
-        _run(f"{_LEADER} {inits} fence.mbarrier_init.release.cluster;", "l", [(barriers[0], WRITE_REF)])
+        inline.run(f"{LEADER} {inits} fence.mbarrier_init.release.cluster;", "l", [(barriers[0], WRITE_REF)])
         inline.call(mgpu.warpgroup_barrier, [])
 
     def issue(self, barriers: Sequence[Ref], segments: Sequence[Segment], length: jax.Array, wanted: jax.Array) -> None:
@@ -55,7 +55,7 @@ class BulkCopies:
         # On 12.x a copy to `shared::cluster` is a system call. `shared::cta` needs CUDA 12.8, which only 9.0 can lack.
         space = "shared::cluster" if self.card.major == 9 else "shared::cta"
         code = [
-            _LEADER,
+            LEADER,
             "and.pred p, p, $2; .reg .b32 size; .reg .b64 from, policy;",
             "createpolicy.fractional.L2::evict_first.b64 policy, 1.0;",
         ]
@@ -70,20 +70,20 @@ class BulkCopies:
                 f"[{destination}], [from], size, [$0]" + ", policy" * self.evict_first + ";",
             ]
         code += ["@p mbarrier.arrive.shared::cta.b64 _, [$0];"]
-        _run("\n".join(code), "l,r,b" + ",l,l" * len(segments), args)
+        inline.run("\n".join(code), "l,r,b" + ",l,l" * len(segments), args)
 
     def wait(self, barriers: Sequence[Ref], parity: jax.Array) -> None:
         """Until the slot is full. `parity` changes with each round of the ring."""
         code = ".reg .pred p; WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0], $1; @!p bra WAIT;"
-        _run(code, "l,r", [(barriers[0], WRITE_REF), (parity, inline.SCALAR)])
+        inline.run(code, "l,r", [(barriers[0], WRITE_REF), (parity, inline.SCALAR)])
 
     def release(self, barriers: Sequence[Ref], parity: jax.Array) -> None:
         """Holds back the slot's next copy until every thread has read the slot."""
         # A barrier alone is not enough. Without the fence, a load can still be queued when the next copy lands.
-        code = f"""{_LEADER} mbarrier.arrive.shared::cta.b64 _, [$0+8]; @!p bra DONE;
+        code = f"""{LEADER} mbarrier.arrive.shared::cta.b64 _, [$0+8]; @!p bra DONE;
             WAIT: mbarrier.try_wait.parity.shared::cta.b64 p, [$0+8], $1; @!p bra WAIT;
             fence.proxy.async.shared::cta; DONE: bar.warp.sync -1;"""
-        _run(code, "l,r", [(barriers[0], WRITE_REF), (parity, inline.SCALAR)])
+        inline.run(code, "l,r", [(barriers[0], WRITE_REF), (parity, inline.SCALAR)])
 
 
 @dataclasses.dataclass(frozen=True)
@@ -120,11 +120,11 @@ class ThreadCopies:
                 if segment.array_bytes % _UNIT:  # A last operand limits the bytes that are read.
                     copy = f"sub.s32 left, size, {offset}; min.s32 left, left, {_UNIT}; {copy}, left"
                 code += [f"setp.gt.s32 p, size, {offset}; {copy};"]
-        _run("\n".join([*code, "cp.async.commit_group;"]), "r,b" + ",l,l" * len(segments), args)
+        inline.run("\n".join([*code, "cp.async.commit_group;"]), "r,b" + ",l,l" * len(segments), args)
 
     def wait(self, barriers: Sequence[Ref], parity: jax.Array) -> None:
         # A thread can wait only for its own copies, and it reads those of others too.
-        _run(f"cp.async.wait_group {self.stages - 1};", "", [])
+        inline.run(f"cp.async.wait_group {self.stages - 1};", "", [])
         inline.call(mgpu.warpgroup_barrier, [])
 
     def release(self, barriers: Sequence[Ref], parity: jax.Array) -> None:
@@ -137,7 +137,3 @@ def _from_start_of_unit(source: str, length: str, itemsize: int) -> list[str]:
         f"cvt.u32.u64 size, {source}; and.b32 size, size, 15; and.b64 from, {source}, -16;",
         f"mad.lo.u32 size, {length}, {itemsize}, size;",
     ]
-
-
-def _run(code: str, constraints: str, args: Sequence[tuple[Any, Any]]) -> None:
-    inline.call(lambda *values: inline.ptx(code, constraints, values), args)

@@ -16,6 +16,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._engines.rows.cluster import Cluster, ClusterReduction
 from jaxkern._engines.rows.formula import Rows
 from jaxkern._engines.rows.grid import Grid
+from jaxkern._engines.rows.l2 import prefetch_to_l2
 from jaxkern._engines.rows.plan import Plan
 from jaxkern._engines.rows.ring import Ring
 from jaxkern._gpu import inline
@@ -84,8 +85,10 @@ def map_rows(
             first_row = grid.first_row(index)
             if ring:
                 loaded = ring.take(slots, sources, tile, first_row, step)
-                prefetch(ring, step + ring.stages)
+                if not ring.late:
+                    prefetch(ring, step + ring.stages)
             else:
+                prefetch_to_l2(grid, sources, first_row, cluster.warpgroup_rank)
                 loaded = [tile.load(ref, first_row) for ref in sources]
             tiles = dict.fromkeys(inputs.matrices)
             tiles |= {key: x.astype(jnp.float32) for key, x in zip(matrices, loaded, strict=True)}
@@ -95,6 +98,8 @@ def map_rows(
                 inline.call(mgpu.warpgroup_barrier, [])
             for key, ref in stored.items():
                 grid.store(tile, ref, index, results[key])
+            if ring and ring.late:
+                prefetch(ring, step + ring.stages)
             overlap = index * grid.tile_rows - first_row if grid.leftover_rows and summed else None
             terms = [tile.fold_rows(results[key], overlap) for key in summed]
             totals = [term if total is None else total + term for total, term in zip(totals, terms, strict=True)]

@@ -32,7 +32,8 @@ class Plan:
     cluster_size: int = 1  # Blocks that divide a row between them, and exchange their sums.
     row_splits: int = 1  # Blocks that divide a row between them, and exchange nothing.
     blocks_per_sm: float | None = None  # Of a persistent kernel, whose blocks loop over tiles. None: a block a tile.
-    stages: int | None = None  # Tiles that a persistent block fetches ahead. None: enough to keep the memory busy.
+    # Tiles that a persistent block fetches ahead; `Ring` explains halves. None: enough to keep the memory busy.
+    stages: float | None = None
 
     @classmethod
     def fit(

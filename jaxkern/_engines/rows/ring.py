@@ -32,6 +32,9 @@ class Ring:
 
     A segment is what one copy moves. A tile of whole rows is one segment, since it is contiguous in
     memory. A warpgroup that has only a part of each row needs a segment for each row.
+
+    A slot is refilled as soon as it has been read or, with `late`, only when its tile has been stored.
+    That keeps about half a stage less in flight.
     """
 
     target: Target
@@ -40,6 +43,7 @@ class Ring:
     segments: int
     segment_length: int  # At most, in elements.
     stages: int = 1
+    late: bool = False
     evict_first: bool = False
 
     @classmethod
@@ -47,7 +51,7 @@ class Ring:
         """The ring for blocks that use `other_bytes` of shared memory. None if they do not loop, or no stage fits.
 
         Fetching too far ahead pushes a kernel's partial sums out of the L2 cache. With `spare_cache`,
-        such a ring marks what it fetches as the first to be evicted.
+        such a ring marks what it fetches as the first to be evicted. On an H200 that mark only costs time.
         """
         plan, card = grid.plan, grid.target.card
         if plan.blocks_per_sm is None or grid.clusters == grid.tiles:
@@ -57,14 +61,20 @@ class Ring:
             segments, length = grid.tile_rows, grid.chunks_per_warpgroup * plan.chunk
         ring = cls(grid.target, tuple(dtypes), plan.warpgroups, segments, length)
         blocks = min(math.ceil(plan.blocks_per_sm), 4)
-        # The bytes that one stage of all blocks on a multiprocessor fetches, and those that one block's takes up.
-        fetched = blocks * plan.warpgroups * segments * length * sum(dtype.itemsize for dtype in dtypes)
+        # The bytes that one stage of a block fetches, and those that it takes up.
+        fetched = plan.warpgroups * segments * length * sum(dtype.itemsize for dtype in dtypes)
         taken = plan.warpgroups * segments * sum(ring._capacity(dtype) * dtype.itemsize for dtype in dtypes)
-        wanted = min(max(round(card.bytes_in_flight / fetched), 1), 4) if plan.stages is None else plan.stages
+        if card.fast_memory:  # Half a stage too few or too many costs it up to a tenth of the speed.
+            enough = math.ceil(2 * card.bytes_in_flight / (min(plan.blocks_per_sm, blocks) * fetched)) / 2
+        else:
+            enough = round(card.bytes_in_flight / (blocks * fetched))
+        wanted = min(max(enough, 1), 4) if plan.stages is None else plan.stages
         reserved = other_bytes + REDUCTION_BYTES + 8192  # Mosaic pads each buffer to 1 KB.
-        stages = min(wanted, (card.shared_memory_bytes // blocks - reserved) // taken)
-        evict_first = spare_cache and stages * fetched > 1.1 * card.bytes_in_flight
-        return dataclasses.replace(ring, stages=stages, evict_first=evict_first) if stages > 0 else None
+        stages = min(math.ceil(wanted), (card.shared_memory_bytes // blocks - reserved) // taken)
+        if stages <= 0:
+            return None
+        evict_first = spare_cache and not card.fast_memory and stages * blocks * fetched > 1.1 * card.bytes_in_flight
+        return dataclasses.replace(ring, stages=stages, late=stages > wanted, evict_first=evict_first)
 
     @property
     def copies(self) -> BulkCopies | ThreadCopies:

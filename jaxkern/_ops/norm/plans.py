@@ -1,9 +1,10 @@
-"""Launch shapes for the norms, fitted on an H100 by `python -m benchmarks.sweep`.
+"""Launch shapes for the norms, fitted on an H100 and an H200 by `python -m benchmarks.sweep`.
 
 Those for cards with smaller clusters are chosen only to fit the registers. They have not been timed.
 """
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -36,8 +37,11 @@ def forward(
     light_parameters = (8 if centre else 4) <= sum(dtype.itemsize for dtype in dtypes)
     # A block of four warpgroups has a multiprocessor to itself, so its row alone must keep the memory busy.
     enough_loads = plan.warpgroups < 4 or width * sum(dtype.itemsize for dtype in read) >= card.bytes_in_flight
-    if plan.cluster_size == 1 and plan.vector_length > 2 and light_parameters and enough_loads:
-        return plan
+    if plan.cluster_size == 1 and plan.vector_length > 2:
+        if light_parameters and enough_loads:
+            return plan
+        if card.fast_memory and not gated:
+            return _forward_on_fast_memory(card, width, dtypes, centre=centre)
     plan = Plan.fit(card, width, dtypes, columns=32 if gated else 64, elements=32)
     return plan.persistent(6 if plan.warpgroups_per_row == 1 and plan.vector_length > 2 else 2)
 
@@ -48,6 +52,8 @@ def backward(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool
         return backward_after_moments(card, width, dtypes)
     if gated:
         return Plan.fit(card, width, dtypes, columns=24, elements=24, warpgroups=2).persistent(2)
+    if card.fast_memory and (plan := _backward_on_fast_memory(card, width, dtypes, centre=centre)):
+        return plan
     plan = Plan.fit(card, width, dtypes, columns=32, elements=32)
     if plan.warpgroups_per_row > 1 and plan.warpgroups <= 2:  # A step's exchange takes as long for two rows as for one.
         plan = Plan.fit(card, width, dtypes, columns=32, elements=48)
@@ -65,3 +71,26 @@ def forward_after_moments(card: Card, width: int, dtypes: Sequence[np.dtype]) ->
 
 def backward_after_moments(card: Card, width: int, dtypes: Sequence[np.dtype]) -> Plan:
     return Plan.fit(card, width, dtypes, columns=16, elements=16, split=True).persistent(4)
+
+
+def _forward_on_fast_memory(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool) -> Plan:
+    """Two rows share a load of the parameters. Only the widest LayerNorms are still faster in a loop."""
+    if centre and width > 12288:
+        return Plan.fit(card, width, dtypes, columns=32, elements=32, warpgroups=2).persistent(2)
+    return Plan.fit(card, width, dtypes, columns=32, elements=64)
+
+
+def _backward_on_fast_memory(card: Card, width: int, dtypes: Sequence[np.dtype], *, centre: bool) -> Plan | None:
+    """Tiles that give about 48 KB in flight, where the usual plan's give 32 or 64. None if those serve."""
+    fit, sizes = functools.partial(Plan.fit, card, width, dtypes, warpgroups=2), [dtype.itemsize for dtype in dtypes]
+    half = fit(columns=16, elements=16)
+    if width.bit_count() == 1 and half.warpgroups_per_row == 1:
+        return half.persistent(3)
+    if width.bit_count() == 1 and min(sizes) == 4 and half.cluster_size <= 4:
+        return half.persistent(2)
+    if sum(sizes) > 6:  # More than x, dy and dx in 16 bits.
+        return None
+    plan = fit(columns=32, elements=40).persistent(2)
+    if centre and width == 16384:  # Clusters of two fill every multiprocessor, and those of four do not.
+        return dataclasses.replace(plan, stages=2)
+    return plan if plan.warpgroups_per_row == 1 else None

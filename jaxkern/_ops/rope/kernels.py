@@ -134,8 +134,8 @@ class NormRotateBackward(Kernel):
         plan, tables = plans.fit(target.card, width, edges, x.dtype, divisor=width), {"angles": _flat(operands.angles)}
         inputs = Inputs({"x": x, "dy": operands.dy}, vectors={"scale": operands.scale}, tables=tables, edges=edges)
         outputs = Outputs({"x": x.dtype}, column_sums={"scale": jnp.float32 if has_scale else None})
-        if has_scale:  # The ring does not fetch tables ahead, so a third warpgroup has to cover the wait for them.
-            plan = plan.persistent(2 if operands.angles.cos is None else 3)
+        if has_scale:
+            plan = plans.persistent(target.card, plan, x.dtype, tables=operands.angles.cos is not None)
         plan, name = self.plan or plan, "rms_norm_rope_backward"
         gradients = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
         return Operands(angles=None, **gradients)

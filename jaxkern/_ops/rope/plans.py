@@ -1,5 +1,6 @@
-"""Launch shapes for RoPE, fitted on an H100 by `python -m benchmarks.sweep`."""
+"""Launch shapes for RoPE, fitted on an H100 and an H200 by `python -m benchmarks.sweep`."""
 
+import dataclasses
 import itertools
 import math
 
@@ -30,3 +31,12 @@ def fit(card: Card, width: int, edges: list[int], dtype: np.dtype, *, divisor: i
         vector_length = 4
     threads_per_row = min(1 << ((min(parts) // vector_length).bit_length() - 1), WARP)
     return Plan(vector_length, threads_per_row, rows_per_thread=min(max(16 * threads_per_row // width, 1), 8))
+
+
+def persistent(card: Card, plan: Plan, dtype: np.dtype, *, tables: bool) -> Plan:
+    """`plan` for the backward kernel that sums a norm's scale gradient over the heads."""
+    if tables:  # The ring does not fetch them ahead, so a third warpgroup has to cover the wait for them.
+        return plan.persistent(3)
+    if card.fast_memory:  # Two warpgroups cannot turn heads as fast as it brings them.
+        return dataclasses.replace(plan, rows_per_thread=plan.rows_per_thread * 4 // dtype.itemsize).persistent(3)
+    return plan.persistent(2)
