@@ -7,7 +7,6 @@ import pathlib
 import sys
 
 from benchmarks import adam, harness, modulated, norms, report, rope, rows, saved
-from benchmarks.case import OURS
 
 OPS = {
     **dict.fromkeys(("adam", "adam_wrapped", "adam_8_bits"), adam.cases),
@@ -38,8 +37,7 @@ def main() -> None:
     if run is None:
         sys.exit(f"No case was begun within --seconds {args.seconds:g}.")
     print(report.machine(run), *(report.op_table(run, op) for op in ops), sep="\n\n")
-    if any("error" in case["contenders"][OURS] for case in run["cases"]):
-        sys.exit("jaxkern failed on some cases; see above.")
+    harness.exit_if_ours_failed(run)
 
 
 if __name__ == "__main__":

@@ -26,6 +26,7 @@ def main() -> None:
     for run in harness.run(cases(), os.cpu_count() or 1):
         saved.save(args.json or saved.RESULTS / f"{args.name}.json", run)
     print(report.machine(run), report.card_table(run), sep="\n\n")
+    harness.exit_if_ours_failed(run)
 
 
 if __name__ == "__main__":

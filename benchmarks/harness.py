@@ -26,7 +26,7 @@ from jax.experimental.mosaic.gpu import profiler
 from benchmarks import saved
 from benchmarks.case import OURS, Case, Contender
 from benchmarks.copy_speed import Copy
-from jaxkern._gpu.card import named_capability
+from jaxkern._gpu.card import built_as
 
 _REPEATS, _SMALL_REPEATS, _SMALL_BYTES = 15, 201, 5e7
 _LARGE_WORKERS = 4
@@ -65,6 +65,11 @@ def run(cases: Sequence[Case], jobs: int, seconds: float = math.inf) -> Iterator
         yield header | {"cases": [measured[key] for each in cases if (key := (each.op, each.label)) in measured]}
 
 
+def exit_if_ours_failed(run: saved.Run) -> None:
+    if any("error" in case["contenders"][OURS] for case in run["cases"]):
+        sys.exit("jaxkern failed on some cases; see above.")
+
+
 def _run_pool(cases: Sequence[Case], jobs: int, deadline: float) -> Iterator[tuple[Case, dict[str, Any]]]:
     """Each case and its results, starting with the first."""
     context = multiprocessing.get_context("spawn")
@@ -93,8 +98,7 @@ def machine() -> dict[str, Any]:
     for package in ("jax", "flax", "optax", "torch", "liger-kernel"):
         with contextlib.suppress(importlib.metadata.PackageNotFoundError):
             versions[package] = importlib.metadata.version(package)
-    built_as = f", built as for {named}" if (named := named_capability()) else ""
-    return {"card": jax.devices()[0].device_kind + built_as, "commit": saved.commit(), "versions": versions}
+    return {"card": jax.devices()[0].device_kind + built_as(), "commit": saved.commit(), "versions": versions}
 
 
 def _work(cases: Sequence[Case], deadline: float, taken: Any, ready: threading.Barrier, turn: Any, done: Any) -> None:

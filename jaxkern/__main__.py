@@ -17,7 +17,7 @@ import numpy as np
 import jaxkern as jk
 from jaxkern import optim
 from jaxkern._core.backend import Backend, requested
-from jaxkern._gpu.card import named_capability
+from jaxkern._gpu.card import built_as
 from jaxkern.testing import assert_matches_reference
 
 
@@ -75,7 +75,7 @@ def main() -> int:
     parser.add_argument("--backend", choices=typing.get_args(Backend), help="default: JAXKERN_BACKEND, or auto")
     try:
         backend = requested(parser.parse_args().backend)
-        built_as = f", built as for {named}" if (named := named_capability()) else ""
+        other_card = built_as()
     except ValueError as error:
         parser.error(str(error))
 
@@ -87,7 +87,7 @@ def main() -> int:
             versions.append(f"{package} (not installed)")
     device = jax.local_devices()[0]
     capability = f", compute capability {device.compute_capability}" if device.platform == "gpu" else ""
-    print(f"{', '.join(versions)}\n{jax.local_device_count()} x {device.device_kind}{capability}{built_as}\n")
+    print(f"{', '.join(versions)}\n{jax.local_device_count()} x {device.device_kind}{capability}{other_card}\n")
 
     log, choices = logging.getLogger("jaxkern"), logging.handlers.BufferingHandler(sys.maxsize)
     log.addHandler(choices)

@@ -1,4 +1,4 @@
-"""Dtype arithmetic that also works under strict dtype promotion, and a maximum that keeps NaN."""
+"""Dtype arithmetic that also works under strict dtype promotion, and maxima that keep NaN."""
 
 import functools
 from typing import Any
@@ -26,3 +26,9 @@ def of_product(x: Any, *matrices: Any) -> np.dtype:
 def max_or_nan(x: jax.Array, axis: int) -> jax.Array:
     """`jnp.max`. On a CPU, that one can miss a NaN in a large array."""
     return jnp.max(x, axis) + jnp.sum(jnp.where(jnp.isnan(x), x, 0), axis)
+
+
+def first_largest(largest: jax.Array, largest_by_part: jax.Array, first_by_part: jax.Array, columns: int) -> jax.Array:
+    """Each row's argmax, from its maximum and those of its parts, stacked. The first NaN wins, as in `jnp.argmax`."""
+    wins = (largest_by_part == largest[None]) | jnp.isnan(largest_by_part)
+    return jnp.min(jnp.where(wins, first_by_part, columns), axis=0)

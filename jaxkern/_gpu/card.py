@@ -109,6 +109,11 @@ def named_capability() -> str | None:
     return capability
 
 
+def built_as() -> str:
+    """What to print after a device's name if the kernels are built for another card."""
+    return f", built as for {named}" if (named := named_capability()) else ""
+
+
 @functools.cache
 def attached_cards() -> tuple[Card, ...]:
     """This process's NVIDIA GPUs."""

@@ -162,8 +162,7 @@ def _joined(out: Outputs, leading: tuple[int, ...], columns: int) -> Outputs:
 
     largest, first = jax.tree.map(lambda each: precision.max_or_nan(each, 0), out.largest), None
     if out.first_largest is not None:
-        wins = (out.largest == largest[None]) | jnp.isnan(out.largest)
-        first = per_row(jnp.min(jnp.where(wins, out.first_largest, columns), axis=0))
+        first = per_row(precision.first_largest(largest, out.largest, out.first_largest, columns))
     return Outputs(
         elements=jax.tree.map(lambda each: each[:, :columns].reshape(*leading, columns), out.elements),
         row_sums=jax.tree.map(lambda each: per_row(jnp.sum(each, axis=0)), out.row_sums),

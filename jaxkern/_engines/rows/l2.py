@@ -24,10 +24,10 @@ def prefetch_to_l2(grid: Grid, refs: Sequence[Ref], row: jax.Array, warpgroup_ra
     tile_bytes = [grid.tile_rows * grid.width * ref.dtype.itemsize for ref in refs]
     # From twice as far ahead, data is evicted again before its block starts.
     tiles_ahead = pl.cdiv(card.bytes_in_flight * card.multiprocessors, sum(tile_bytes))
-    if tiles_ahead >= grid.tiles:
+    if tiles_ahead >= grid.tiles or min(tile_bytes) < 16 * plan.warpgroups_per_row:
         return
-    row += tiles_ahead * grid.tile_rows
-    args = [(warpgroup_rank(), inline.SCALAR), (row <= grid.rows - grid.tile_rows, inline.SCALAR)]
+    rows_ahead = tiles_ahead * grid.tile_rows
+    args = [(warpgroup_rank(), inline.SCALAR), (row <= grid.rows - grid.tile_rows - rows_ahead, inline.SCALAR)]
     code = [LEADER, "and.pred p, p, $1; .reg .b64 from;"]
     for ref, size in zip(refs, tile_bytes, strict=True):
         share = size // plan.warpgroups_per_row // 16 * 16  # A tile is contiguous, and its warpgroups divide it.
@@ -35,5 +35,5 @@ def prefetch_to_l2(grid: Grid, refs: Sequence[Ref], row: jax.Array, warpgroup_ra
             f"mad.wide.u32 from, $0, {share}, ${len(args)}; and.b64 from, from, -16;",
             f"@p cp.async.bulk.prefetch.L2.global [from], {share};",
         ]
-        args += [(ref.at[row, pl.ds(0, 1)], READ_REF)]
+        args += [(ref.at[row + rows_ahead, pl.ds(0, 1)], READ_REF)]
     inline.run("\n".join(code), "r,b" + ",l" * len(refs), args)

@@ -40,8 +40,9 @@ class Argmax(Op):
         outputs = Outputs(per_row={"largest": jnp.float32, "first": jnp.int32})
         parts = map_rows(formula, Inputs({"x": x}), outputs, plan=plan, target=target, name="argmax")
         largest, first = parts["largest"], parts["first"]
-        wins = (largest == jnp.max(largest, axis=0, keepdims=True)) | (largest != largest)
-        return first[0] if plan.row_splits == 1 else jnp.min(jnp.where(wins, first, x.shape[-1]), axis=0)
+        if plan.row_splits == 1:
+            return first[0]
+        return precision.first_largest(jnp.max(largest, axis=0), largest, first, x.shape[-1])
 
 
 @dataclasses.dataclass(frozen=True)
