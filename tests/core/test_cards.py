@@ -52,6 +52,26 @@ def test_only_a_whole_h100_gets_more_than_a_portable_cluster(capability, multipr
     assert Card.of("any", capability, multiprocessors, 99 * KB).max_cluster_size == size
 
 
+@pytest.mark.parametrize(
+    ("name", "multiprocessors", "fast"),
+    [
+        ("NVIDIA H200", 132, True),
+        ("NVIDIA H200 MIG 3g.71gb", 60, False),
+        ("NVIDIA H100 80GB HBM3", 132, False),
+        ("NVIDIA H20", 78, False),
+    ],
+)
+def test_only_a_whole_h200_prefetches_to_l2(attach, name, multiprocessors, fast):
+    attach(Card.of(name, "9.0", multiprocessors, 227 * KB))
+    assert ("cp.async.bulk.prefetch.L2" in support.cuda_text(lambda x: jk.rms_norm(x), X)) == fast
+
+
+def test_amperes_code_on_an_h200_has_no_bulk_prefetch(attach, monkeypatch):
+    attach(Card.of("NVIDIA H200", "9.0", 132, 227 * KB))
+    monkeypatch.setenv("JAXKERN_ARCH", "8.0")
+    assert "cp.async.bulk" not in support.cuda_text(gradients(), X, SCALE)
+
+
 def test_an_h100_is_the_default():
     assert KNOWN["9.0"] == Card()
 

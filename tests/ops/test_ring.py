@@ -1,23 +1,52 @@
 """Arrays with enough rows for blocks to go round the ring. They are small enough to run under compute-sanitizer."""
 
+import dataclasses
+
 import jax
 import pytest
 
 import jaxkern as jk
+from jaxkern._gpu import card
 from tests import support
 from tests.support import BF16, F32, normal
 
 pytestmark = pytest.mark.gpu
 
 
+@pytest.fixture(params=["usual", "fast"])
+def fast_memory(request, device, monkeypatch):
+    """An H100 and an H200 can run each other's plans."""
+    fast = request.param == "fast"
+    if fast and card.target_cards()[0].major != 9:
+        pytest.skip("an H200 has compute capability 9.0")
+    cards = tuple(dataclasses.replace(each, fast_memory=fast) for each in card.attached_cards())
+    monkeypatch.setattr(card, "attached_cards", lambda: cards)
+    return fast
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "dtype"),
-    [(20001, 201, BF16), (5003, 768, BF16), (1201, 2047, F32), (801, 4097, BF16), (700, 8192, BF16), (403, 16384, F32)],
+    [
+        (20001, 201, BF16),
+        (7001, 576, BF16),
+        (5003, 768, BF16),
+        (1201, 2047, F32),
+        (801, 4097, BF16),
+        (700, 8192, BF16),
+        (403, 16384, BF16),
+        (403, 16384, F32),
+    ],
 )
-def test_layer_norm(rows, width, dtype):
+def test_layer_norm(fast_memory, rows, width, dtype):
     """Odd sizes end within one of the 16-byte units that the ring copies."""
     args = normal(0, (rows, width), dtype), normal(1, width), normal(2, width)
+
+    def layer_norm(*args):  # A new function, because another card does not retrace.
+        return jk.layer_norm(*args)
+
     with jk.use_backend("mosaic"):
-        both = support.with_gradients(jk.layer_norm)
-        assert "cp.async" in support.cuda_text(both, args, jax.eval_shape(jk.layer_norm, *args))
-        support.assert_matches_oracle(jk.layer_norm, lambda *args: support.norm_oracle(True, *args), *args)
+        text = support.cuda_text(support.with_gradients(layer_norm), args, jax.eval_shape(layer_norm, *args))
+        assert "cp.async" in text
+        if width in (576, 768, 8192):  # At the other widths the forward pass can loop, and then prefetches nothing.
+            assert ("prefetch.L2" in text) == fast_memory
+        support.assert_matches_oracle(layer_norm, lambda *args: support.norm_oracle(True, *args), *args)

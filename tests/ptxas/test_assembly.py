@@ -55,6 +55,18 @@ def test_every_kind_of_plan(assemble, name, width):
         assemble(both_passes(op), *op.abstract_inputs(dtype, (2, 1031, width)))
 
 
+@pytest.mark.parametrize(
+    ("name", "shape"),
+    [*(("layer_norm", (8, 1031, width)) for width in (576, 2048, 8192, 16384)), ("rms_norm_rope", (8, 1024, 32, 128))],
+)
+def test_the_plans_of_an_h200(assemble, monkeypatch, name, shape):
+    if card.named_capability() != "9.0":
+        pytest.skip("an H200 has compute capability 9.0")
+    monkeypatch.setitem(card.KNOWN, "9.0", card.Card(fast_memory=True))
+    for dtype in (BF16, F32):
+        assemble(both_passes(BY_NAME[name]), *BY_NAME[name].abstract_inputs(dtype, shape))
+
+
 @pytest.mark.parametrize(("wrap", "bits"), [(optim.MultiSteps, None), (optim.apply_if_finite, 8)])
 def test_a_wrapped_step_works_in_place(assemble, wrap, bits):
     tx = wrap(optim.adamw(0.1, max_grad_norm=1.0, moment_bits=bits), 4)
