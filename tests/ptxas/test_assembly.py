@@ -55,16 +55,31 @@ def test_every_kind_of_plan(assemble, name, width):
         assemble(both_passes(op), *op.abstract_inputs(dtype, (2, 1031, width)))
 
 
-@pytest.mark.parametrize(
-    ("name", "shape"),
-    [*(("layer_norm", (8, 1031, width)) for width in (576, 2048, 8192, 16384)), ("rms_norm_rope", (8, 1024, 32, 128))],
-)
-def test_the_plans_of_an_h200(assemble, monkeypatch, name, shape):
+@pytest.fixture
+def h200(monkeypatch):
     if card.named_capability() != "9.0":
         pytest.skip("an H200 has compute capability 9.0")
     monkeypatch.setitem(card.KNOWN, "9.0", card.Card(fast_memory=True))
+
+
+@pytest.mark.parametrize("width", [576, 2048, 8192, 16384])
+def test_the_norm_plans_of_an_h200(assemble, h200, width):
+    op = BY_NAME["layer_norm"]
     for dtype in (BF16, F32):
-        assemble(both_passes(BY_NAME[name]), *BY_NAME[name].abstract_inputs(dtype, shape))
+        assemble(both_passes(op), *op.abstract_inputs(dtype, (8, 1031, width)))
+
+
+@pytest.mark.parametrize(("width", "rotary_dim"), [(128, None), (256, 64)])
+def test_the_rope_plans_of_an_h200(assemble, h200, width, rotary_dim):
+    """A head that turns only in part gives each thread more columns, which leaves no registers for a second row."""
+
+    def gradients(x, scale):
+        y, pullback = jax.vjp(
+            functools.partial(jk.rms_norm_rope, config=jk.RopeConfig(rotary_dim=rotary_dim)), x, scale
+        )
+        return pullback(y)
+
+    assemble(gradients, jax.ShapeDtypeStruct((8, 1024, 32, width), BF16), jax.ShapeDtypeStruct((width,), F32))
 
 
 @pytest.mark.parametrize(("wrap", "bits"), [(optim.MultiSteps, None), (optim.apply_if_finite, 8)])

@@ -135,7 +135,7 @@ class NormRotateBackward(Kernel):
         inputs = Inputs({"x": x, "dy": operands.dy}, vectors={"scale": operands.scale}, tables=tables, edges=edges)
         outputs = Outputs({"x": x.dtype}, column_sums={"scale": jnp.float32 if has_scale else None})
         if has_scale:
-            plan = plans.persistent(target.card, plan, x.dtype, tables=operands.angles.cos is not None)
+            plan = plans.persistent(target.card, plan, width, x.dtype, tables=operands.angles.cos is not None)
         plan, name = self.plan or plan, "rms_norm_rope_backward"
         gradients = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
         return Operands(angles=None, **gradients)

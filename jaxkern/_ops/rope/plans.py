@@ -33,10 +33,16 @@ def fit(card: Card, width: int, edges: list[int], dtype: np.dtype, *, divisor: i
     return Plan(vector_length, threads_per_row, rows_per_thread=min(max(16 * threads_per_row // width, 1), 8))
 
 
-def persistent(card: Card, plan: Plan, dtype: np.dtype, *, tables: bool) -> Plan:
+def persistent(card: Card, plan: Plan, width: int, dtype: np.dtype, *, tables: bool) -> Plan:
     """`plan` for the backward kernel that sums a norm's scale gradient over the heads."""
+    # A head that turns only in part has few threads along it. With more than 32 columns each, they spill.
+    while width > 32 * plan.threads_per_row and plan.vector_length > 2:
+        plan = dataclasses.replace(
+            plan, vector_length=plan.vector_length // 2, threads_per_row=plan.threads_per_row * 2
+        )
     if tables:  # The ring does not fetch them ahead, so a third warpgroup has to cover the wait for them.
         return plan.persistent(3)
-    if card.fast_memory:  # Two warpgroups cannot turn heads as fast as it brings them.
+    # Two warpgroups cannot turn heads as fast as an H200 brings them. Three fit only if a thread has few elements.
+    if card.fast_memory and plan.rows_per_thread * width <= 16 * plan.threads_per_row:
         return dataclasses.replace(plan, rows_per_thread=plan.rows_per_thread * 4 // dtype.itemsize).persistent(3)
     return plan.persistent(2)

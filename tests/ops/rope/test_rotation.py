@@ -23,7 +23,9 @@ def unit_heads(*tokens, width=2):
 
 
 @STYLES
-@pytest.mark.parametrize(("width", "rotary_dim"), [(2, None), (80, None), (96, 24), (64, 16), (128, 64), (510, None)])
+@pytest.mark.parametrize(
+    ("width", "rotary_dim"), [(2, None), (80, None), (96, 24), (64, 16), (128, 64), (256, 64), (510, None)]
+)
 def test_widths(kernel, interleaved, width, rotary_dim):
     options = {"theta": 5e5, "rotary_dim": rotary_dim, "interleaved": interleaved}
     shape = (2, 5, 3, width) if kernel == "interpret" else (2, 257, 7, width)
