@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 
 
 def promote(*dtypes: Any) -> np.dtype:
@@ -28,7 +29,17 @@ def max_or_nan(x: jax.Array, axis: int) -> jax.Array:
     return jnp.max(x, axis) + jnp.sum(jnp.where(jnp.isnan(x), x, 0), axis)
 
 
+def argmax(x: jax.Array, dtype: Any = jnp.int32) -> jax.Array:
+    """The first maximum or the first NaN along the last axis. On a GPU, `jnp.argmax` takes any NaN of several."""
+    x = x if x.dtype.itemsize > 1 else x.astype(jnp.float32)
+    # Integers in the order of the floats, where both zeros are equal and every NaN is the largest.
+    bits = lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
+    largest = jnp.iinfo(bits.dtype).max
+    ordered = jnp.where(jnp.isnan(x), largest, jnp.where(bits < 0, -(bits & largest), bits))
+    return lax.argmax(ordered, x.ndim - 1, dtype)
+
+
 def first_largest(largest: jax.Array, largest_by_part: jax.Array, first_by_part: jax.Array, columns: int) -> jax.Array:
-    """Each row's argmax, from its maximum and those of its parts, stacked. The first NaN wins, as in `jnp.argmax`."""
+    """Each row's argmax, from its maximum and those of its parts, stacked. The first NaN wins."""
     wins = (largest_by_part == largest[None]) | jnp.isnan(largest_by_part)
     return jnp.min(jnp.where(wins, first_by_part, columns), axis=0)

@@ -35,8 +35,9 @@ def test_only_wide_rows_take_a_first_pass(op):
 
 
 @each_op
-def test_two_passes_match_the_oracle(kernel, op):
-    op.assert_matches_oracle(F32, (2, 2 if kernel == "interpret" else 515, WIDE))
+@pytest.mark.parametrize("dtype", [F32, BF16])
+def test_two_passes_match_the_oracle(kernel, op, dtype):
+    op.assert_matches_oracle(dtype, (2, 2 if kernel == "interpret" else 515, WIDE))
 
 
 @pytest.mark.parametrize("op", [jk.layer_norm, jk.softmax])

@@ -142,7 +142,7 @@ def _in_one_piece(
         row_sums=jax.tree.map(lambda each: jnp.sum(each, -1), out.row_sums),
         column_sums=jax.tree.map(lambda each: jnp.sum(each, rows), out.column_sums),
         largest=jax.tree.map(lambda each: precision.max_or_nan(each, -1), out.largest),
-        first_largest=jax.tree.map(lambda each: lax.argmax(each, len(rows), jnp.int32), out.first_largest),
+        first_largest=jax.tree.map(precision.argmax, out.first_largest),
     )
 
 

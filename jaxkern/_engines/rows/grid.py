@@ -89,6 +89,7 @@ class Grid:
         else:
             assert not edges
             each, extra = divmod(pl.cdiv(self.width, self._granule), parts)
+            assert each * self._granule >= plan.chunk, "a part's last load would start before the part"
             start, stop = ((n * each + lax.div(n * extra, jnp.int32(parts))) * self._granule for n in (part, part + 1))
             ragged = self.width != self.chunks_per_warpgroup * plan.chunk * parts
             ranges = [ColumnRange(start, jnp.minimum(stop, self.width), self.chunks_per_warpgroup, ragged)]

@@ -54,13 +54,16 @@ class Plan:
         """
         longest = math.gcd(width, card.max_load_bytes // max(jnp.dtype(dtype).itemsize for dtype in dtypes))
         costs = {}
-        for length in [longest] + [4] * (longest == 8):  # Shorter loads can fit a ragged width with less overlap.
+        # Shorter loads can fit a ragged width with less overlap.
+        for length in [longest, *(shorter for shorter in (8, 4) if shorter < longest)]:
             vectors = width // length
             needed = pl.cdiv(vectors, max(columns // length, 1))
             # A warp's load should cover at least 128 adjacent bytes of a row, if the row is that long.
             threads = min(max(pl.next_power_of_2(needed), min(64 // longest, 32)), 1 << (vectors.bit_length() - 1))
             parts = pl.cdiv(needed, WARPGROUP) if split else min(pl.cdiv(threads, WARPGROUP), 4 * card.max_cluster_size)
             threads_per_row = min(threads, WARPGROUP)
+            if vectors < threads_per_row * parts:  # A part would be narrower than its one load.
+                continue
             columns_per_thread = pl.cdiv(vectors, threads_per_row * parts) * length
             rows_per_thread = min(max(elements // columns_per_thread, 1), 4 if parts > 1 and not split else 8)
             per_block = max(min(parts, warpgroups), parts // card.max_cluster_size)

@@ -42,7 +42,7 @@ class Options:
         if not self.argmax:
             return None
         real = self.loss.without_padding(logits, lax.broadcast_to_rank(classes, logits.ndim), -jnp.inf)
-        return lax.argmax(real, logits.ndim - 1, jnp.int32)
+        return precision.argmax(real)
 
     def results(self, operands: Operands) -> Results:
         logits = self.logits(operands)

@@ -24,7 +24,7 @@ def checked_for_argmax(x: Any) -> jax.Array:
 
 def argmax(x: ArrayLike) -> jax.Array:
     """`jaxkern.argmax` in plain jnp."""
-    return jnp.argmax(checked_for_argmax(x), axis=-1)
+    return precision.argmax(checked_for_argmax(x), jax.dtypes.canonicalize_dtype(int))
 
 
 def row_sum(x: ArrayLike, *, dtype: DTypeLike | None = None) -> jax.Array:

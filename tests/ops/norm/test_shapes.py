@@ -153,10 +153,17 @@ def test_every_width_has_a_plan_that_the_hardware_allows(card):
             forward = plans.forward(card, width, [dtype] * 2, Results(dtype, dtype), centre=centre, gated=gated)
             for plan in (forward, plans.backward(card, width, [dtype] * 3, centre=centre, gated=gated)):
                 warpgroups = plan.warpgroups * plan.cluster_size
-                assert width % plan.vector_length == 0 and plan.chunk * warpgroups <= width
+                assert width % plan.vector_length == 0 and plan.chunk * plan.warpgroups_per_row <= width
                 assert plan.cluster_size <= card.max_cluster_size and plan.warpgroups <= 4
                 assert warpgroups == 1 or (plan.threads_per_row == 128 and plan.rows_per_thread <= 4)
                 assert plan.row_splits == 1 or width > (4096 if gated else 8192)
+
+
+@pytest.mark.parametrize("fit", [plans.moments, plans.forward_after_moments, plans.backward_after_moments])
+def test_no_part_of_a_split_row_is_narrower_than_a_load(fit):
+    for width, dtype in itertools.product(range(4, 9000, 4), (np.dtype(BF16), np.dtype(F32))):
+        plan = fit(Card(), width, [dtype])
+        assert plan.chunk * plan.row_splits <= width
 
 
 def test_plans_follow_the_card():

@@ -51,6 +51,14 @@ def test_a_shards_kernels(kernel, centre, width, tokens):
     assert_close(gradients, pullback(want._replace(y=dy, total=x))[0], summed=True)
 
 
+@pytest.mark.parametrize("width", [1152, 2560])
+def test_a_16_bit_shard_that_is_no_whole_number_of_loads(kernel, width):
+    x, scale = normal(0, (3 if kernel == "interpret" else 1031, 2 * width), BF16), normal(1, 2 * width)
+    options, operands = checked(x, scale, centre=True, epsilon=1e-6, scale_offset=0.0, dtype=None)
+    results = jax.jit(functools.partial(in_steps, Norm(options), kernel == "interpret"))(operands)
+    assert_close(results.y, support.norm_oracle(True, f64(x), f64(scale)))
+
+
 @pytest.mark.parametrize("offsets", [(1e4, 1e4), (-300, 300)], ids=["far from zero", "far apart"])
 def test_a_large_mean_does_not_cancel_across_shards(offsets):
     x, dy = normal(0, (4, 64)) + np.repeat(np.float32(offsets), 32), normal(1, (4, 64))
