@@ -121,6 +121,6 @@ class Shard(Case):
 
 def cases(op: str) -> list[Case]:
     if op == "norm_shard":
-        return [Shard(op, ARRAY_BYTES // 2 // width, width) for width in (256, 512, 1024, 2048, 4096)]
+        return [Shard(op, ARRAY_BYTES // 2 // width, width) for width in (256, 512, 1024, 1152, 2048, 2560, 4096)]
     sizes = [(tokens, width) for width in (1024, 1152, 3072) for tokens in (256, 4096)]
     return [Gated(op, (round(ARRAY_BYTES / 2 / tokens / width), tokens, width)) for tokens, width in sizes]
