@@ -3,7 +3,7 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
-from tests.support import BF16, F16, F32, assert_close, assert_same_bits, normal
+from tests.support import BF16, F16, F32, assert_close, assert_same_bits, normal, on_both
 
 
 @pytest.mark.parametrize("width", [3, 20001])
@@ -19,15 +19,15 @@ def test_argmax_on_ties_nan_and_the_last_bit(backend, width):
     np.testing.assert_array_equal(jk.argmax(x), np.array([0, width // 2, width - 1])[[1, 1, 2, 0, 0, 1, 0]])
 
 
-@pytest.mark.parametrize("device_kind", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+@on_both
 @pytest.mark.parametrize("dtype", [F32, BF16, F16])
-def test_the_reference_takes_the_first_nan_in_any_order_of_reduction(device_kind, dtype):
+def test_the_reference_takes_the_first_nan_in_any_order_of_reduction(platform, dtype):
     x = normal(0, (5, 4001), dtype)
     x[1] = -abs(x[1])
     x[2, [150, 390, 3000]], x[3, [7, 900, 901]] = np.nan, [np.inf, -np.nan, np.nan]
     x[4], x[4, [5, 77]] = -1, [-0.0, 0.0]
     got = jk.argmax(x, backend="xla")
-    assert got.device.platform == device_kind and got.tolist() == [*x[:2].astype(F32).argmax(-1), 150, 900, 5]
+    assert got.device.platform == platform and got.tolist() == [*x[:2].astype(F32).argmax(-1), 150, 900, 5]
 
 
 @pytest.mark.parametrize("width", [1, 1000, 20001])
