@@ -21,6 +21,7 @@ DTYPES = [F32, BF16, F16]
 # One for each way of laying out a row: in a thread, a warp, a warpgroup, a block and a cluster.
 WIDTHS = [3, 24, 100, 576, 1000, 2880, 4097, 7168, 20000]
 CARDS = [KNOWN["8.6"], KNOWN["9.0"], KNOWN["12.0"], Card.of("small slice", "9.0", 7, 227 << 10)]
+CARDS += [Card.of("H200", "9.0", 132, 227 << 10)]
 GPU_WIDTHS = [7, 64, 250, 1002, 768, 4096, 5000, 12300, 16384, 32768, 50257, 65536, 131072, 180001, 262143, 262144]
 
 
