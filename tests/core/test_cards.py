@@ -133,6 +133,16 @@ def test_the_ring_uses_the_copy_that_the_card_has(attach, monkeypatch, capabilit
     assert ("mbarrier" in text) == (capability != "8.0")  # Mosaic adds some of its own, unless it knows the card.
 
 
+@pytest.mark.parametrize("capability", ["8.0", "9.0", "12.0"])
+@pytest.mark.parametrize(("rows", "whole_units"), [(20000, True), (20001, False)])
+def test_the_ring_rounds_copies_up_only_where_the_array_has_room(attach, monkeypatch, capability, rows, whole_units):
+    attach()
+    monkeypatch.setenv("JAXKERN_ARCH", capability)
+    text = support.cuda_text(gradients(), X.update(shape=(rows, 201)), SCALE.update(shape=(201,)))
+    assert ("add.u32 size, size, 15" in text) == (whole_units and capability != "8.0")
+    assert (", 16, left;" in text) != whole_units
+
+
 @pytest.mark.parametrize("manual", [False, True])
 def test_mosaic_learns_the_capability_on_a_mesh_too(monkeypatch, manual):
     monkeypatch.setenv("JAXKERN_ARCH", "8.0")

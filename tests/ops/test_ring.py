@@ -1,6 +1,7 @@
 """Arrays with enough rows for blocks to go round the ring. They are small enough to run under compute-sanitizer."""
 
 import dataclasses
+import functools
 
 import jax
 import pytest
@@ -50,3 +51,20 @@ def test_layer_norm(fast_memory, rows, width, dtype):
         if width in (576, 768, 8192):  # At the other widths the forward pass can loop, and then prefetches nothing.
             assert ("prefetch.L2" in text) == fast_memory
         support.assert_matches_oracle(layer_norm, lambda *args: support.norm_oracle(True, *args), *args)
+
+
+def test_one_array_ends_within_a_unit_and_another_does_not(device):
+    args = normal(0, (20004, 201), BF16), normal(1, (20004, 201), F32), normal(2, 201)
+    f = functools.partial(jk.add_rms_norm, backend="mosaic")
+    text = support.cuda_text(support.with_gradients(f), args, jax.eval_shape(f, *args))
+    assert ", 16, left;" in text
+    support.assert_matches_oracle(f, functools.partial(support.add_norm_oracle, False, F32), *args)
+
+
+@pytest.mark.parametrize(("rows", "width"), [(3, 3), (7, 5), (101, 201)])
+def test_examples_that_start_and_end_within_a_unit(device, rows, width):
+    """At the smallest size, a tile is shorter than a unit."""
+    args = normal(0, (301, rows, width), BF16), normal(1, (301, width))
+    f = jax.vmap(functools.partial(jk.rms_norm, backend="mosaic"))
+    assert ", 16, left;" in support.cuda_text(support.with_gradients(f), args, jax.eval_shape(f, *args))
+    support.assert_matches_oracle(f, jax.vmap(functools.partial(support.norm_oracle, False)), *args)

@@ -1,7 +1,7 @@
 """The two ways to fill the ring: bulk copies from compute capability 9.0 on, and `cp.async` before.
 
 Pallas's `copy_gmem_to_smem` wants multiples of 128 bytes at aligned 32-bit offsets, so both are PTX. Each copy is
-widened to whole 16-byte units. At an array's end a bulk copy so reads up to 15 bytes of padding, which nothing uses.
+widened to whole 16-byte units. If an array ends within a unit, its copies are widened only at their start.
 
 All threads of a warpgroup call the methods together. `barriers` is the slot's part of what `barrier_types` asked for.
 """
@@ -28,6 +28,11 @@ class Segment(NamedTuple):
     source: Ref  # Its first element in global memory.
     destination: Ref  # Its buffer in shared memory, which gets the whole unit that holds that element first.
     array_bytes: int  # Of the whole array that it is a part of.
+
+    @property
+    def may_round_up(self) -> bool:
+        """Whether the rest of the unit that it ends in is sure to lie within the array."""
+        return self.array_bytes % _UNIT == 0
 
 
 @dataclasses.dataclass(frozen=True)
@@ -62,13 +67,22 @@ class BulkCopies:
         for segment in segments:
             source, destination = f"${len(args)}", f"${len(args) + 1}"
             args += [(segment.source, READ_REF), (segment.destination, WRITE_REF)]
-            code += [
-                *_from_start_of_unit(source, "$1", segment.source.dtype.itemsize),
-                "add.u32 size, size, 15; and.b32 size, size, -16;",
-                "@p mbarrier.expect_tx.shared::cta.b64 [$0], size;",
-                f"@p cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes" + ".L2::cache_hint" * self.evict_first,
-                f"[{destination}], [from], size, [$0]" + ", policy" * self.evict_first + ";",
-            ]
+            code += _from_start_of_unit(source, "$1", segment.source.dtype.itemsize)
+            copy = f"cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes" + ".L2::cache_hint" * self.evict_first
+            copy += f"\n[{destination}], [from], size, [$0]" + ", policy" * self.evict_first
+            expect = "mbarrier.expect_tx.shared::cta.b64 [$0], size"
+            if segment.may_round_up:
+                code += ["add.u32 size, size, 15; and.b32 size, size, -16;", f"@p {expect};", f"@p {copy};"]
+            else:  # A bulk copy takes the whole units, if there are any. `cp.async` can stop within the last one.
+                code += [
+                    "{ .reg .pred whole, partial; .reg .b32 left, to; .reg .b64 tail;",
+                    "and.b32 left, size, 15; sub.u32 size, size, left;",
+                    f"setp.ne.and.u32 whole, size, 0, p; @whole {expect}; @whole {copy};",
+                    f"mad.wide.u32 tail, size, 1, from; cvt.u32.u64 to, {destination}; add.u32 to, to, size;",
+                    "setp.ne.and.u32 partial, left, 0, p; @partial cp.async.cg.shared.global [to], [tail], 16, left; }",
+                ]
+        if not all(segment.may_round_up for segment in segments):  # The barrier is to wait for `cp.async` too.
+            code += ["@p cp.async.mbarrier.arrive.shared::cta.b64 [$0];"]
         code += ["@p mbarrier.arrive.shared::cta.b64 _, [$0];"]
         inline.run("\n".join(code), "l,r,b" + ",l,l" * len(segments), args)
 
@@ -117,7 +131,7 @@ class ThreadCopies:
             ]
             for offset in range(0, segment.destination.size * itemsize, WARPGROUP * _UNIT):
                 copy = f"@p cp.async.cg.shared.global [to+{offset}], [from+{offset}], {_UNIT}"
-                if segment.array_bytes % _UNIT:  # A last operand limits the bytes that are read.
+                if not segment.may_round_up:  # A last operand limits the bytes that are read.
                     copy = f"sub.s32 left, size, {offset}; min.s32 left, left, {_UNIT}; {copy}, left"
                 code += [f"setp.gt.s32 p, size, {offset}; {copy};"]
         inline.run("\n".join([*code, "cp.async.commit_group;"]), "r,b" + ",l,l" * len(segments), args)
