@@ -1,7 +1,7 @@
 """The two ways to fill the ring: bulk copies from compute capability 9.0 on, and `cp.async` before.
 
 Pallas's `copy_gmem_to_smem` wants multiples of 128 bytes at aligned 32-bit offsets, so both are PTX. Each copy is
-widened to whole 16-byte units. If an array ends within a unit, its copies are widened only at their start.
+widened to whole 16-byte units. If an array ends within a unit, no copy reads the rest of that one.
 
 All threads of a warpgroup call the methods together. `barriers` is the slot's part of what `barrier_types` asked for.
 """
@@ -19,7 +19,8 @@ from jaxkern._gpu import inline
 from jaxkern._gpu.card import WARPGROUP, Card
 from jaxkern._gpu.launch import READ_REF, WRITE_REF, Ref
 
-_UNIT = 16  # Bytes.
+UNIT = 16  # Bytes.
+_ROUND_UP = "add.u32 size, size, 15; and.b32 size, size, -16;"
 # Sets the predicate p in the first thread of each warpgroup.
 LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.eq.u32 p, t, 0;"
 
@@ -27,12 +28,7 @@ LEADER = ".reg .pred p; .reg .b32 t; mov.u32 t, %tid.x; and.b32 t, t, 127; setp.
 class Segment(NamedTuple):
     source: Ref  # Its first element in global memory.
     destination: Ref  # Its buffer in shared memory, which gets the whole unit that holds that element first.
-    array_bytes: int  # Of the whole array that it is a part of.
-
-    @property
-    def may_round_up(self) -> bool:
-        """Whether the rest of the unit that it ends in is sure to lie within the array."""
-        return self.array_bytes % _UNIT == 0
+    last: Ref | None  # The whole array's last element, if the array may end within a unit.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,20 +67,14 @@ class BulkCopies:
             copy = f"cp.async.bulk.{space}.global.mbarrier::complete_tx::bytes" + ".L2::cache_hint" * self.evict_first
             copy += f"\n[{destination}], [from], size, [$0]" + ", policy" * self.evict_first
             expect = "mbarrier.expect_tx.shared::cta.b64 [$0], size"
-            if segment.may_round_up:
-                code += ["add.u32 size, size, 15; and.b32 size, size, -16;", f"@p {expect};", f"@p {copy};"]
-            else:  # A bulk copy takes the whole units, if there are any. `cp.async` can stop within the last one.
-                code += [
-                    "{ .reg .pred whole, partial; .reg .b32 left, to; .reg .b64 tail;",
-                    "and.b32 left, size, 15; sub.u32 size, size, left;",
-                    f"setp.ne.and.u32 whole, size, 0, p; @whole {expect}; @whole {copy};",
-                    f"mad.wide.u32 tail, size, 1, from; cvt.u32.u64 to, {destination}; add.u32 to, to, size;",
-                    "setp.ne.and.u32 partial, left, 0, p; @partial cp.async.cg.shared.global [to], [tail], 16, left; }",
-                ]
-        if not all(segment.may_round_up for segment in segments):  # The barrier is to wait for `cp.async` too.
-            code += ["@p cp.async.mbarrier.arrive.shared::cta.b64 [$0];"]
+            if segment.last is None:
+                code += [_ROUND_UP, f"@p {expect};", f"@p {copy};"]
+            else:  # The array's last unit is copied apart, and that may be all of the segment.
+                code += [_copy_partial_unit(f"${len(args)}", destination, segment.source.dtype.itemsize), _ROUND_UP]
+                code += [f"{{ .reg .pred q; setp.ne.and.u32 q, size, 0, p; @q {expect}; @q {copy}; }}"]
+                args += [(segment.last, READ_REF)]
         code += ["@p mbarrier.arrive.shared::cta.b64 _, [$0];"]
-        inline.run("\n".join(code), "l,r,b" + ",l,l" * len(segments), args)
+        inline.run("\n".join(code), "l,r,b" + ",l" * (len(args) - 3), args)
 
     def wait(self, barriers: Sequence[Ref], parity: jax.Array) -> None:
         """Until the slot is full. `parity` changes with each round of the ring."""
@@ -119,7 +109,7 @@ class ThreadCopies:
         args = [(length, inline.SCALAR), (wanted, inline.SCALAR)]
         code = [
             ".reg .pred p; .reg .b32 mine, size, to, left; .reg .b64 from;",
-            f"mov.u32 mine, %tid.x; and.b32 mine, mine, {WARPGROUP - 1}; mul.lo.u32 mine, mine, {_UNIT};",
+            f"mov.u32 mine, %tid.x; and.b32 mine, mine, {WARPGROUP - 1}; mul.lo.u32 mine, mine, {UNIT};",
         ]
         for segment in segments:
             source, destination, itemsize = f"${len(args)}", f"${len(args) + 1}", segment.source.dtype.itemsize
@@ -129,10 +119,10 @@ class ThreadCopies:
                 "selp.b32 size, size, 0, $1; sub.s32 size, size, mine; mad.wide.u32 from, mine, 1, from;",
                 f"cvt.u32.u64 to, {destination}; add.u32 to, to, mine;",
             ]
-            for offset in range(0, segment.destination.size * itemsize, WARPGROUP * _UNIT):
-                copy = f"@p cp.async.cg.shared.global [to+{offset}], [from+{offset}], {_UNIT}"
-                if not segment.may_round_up:  # A last operand limits the bytes that are read.
-                    copy = f"sub.s32 left, size, {offset}; min.s32 left, left, {_UNIT}; {copy}, left"
+            for offset in range(0, segment.destination.size * itemsize, WARPGROUP * UNIT):
+                copy = f"@p cp.async.cg.shared.global [to+{offset}], [from+{offset}], {UNIT}"
+                if segment.last is not None:  # A last operand limits the bytes that are read.
+                    copy = f"sub.s32 left, size, {offset}; min.s32 left, left, {UNIT}; {copy}, left"
                 code += [f"setp.gt.s32 p, size, {offset}; {copy};"]
         inline.run("\n".join([*code, "cp.async.commit_group;"]), "r,b" + ",l,l" * len(segments), args)
 
@@ -151,3 +141,15 @@ def _from_start_of_unit(source: str, length: str, itemsize: int) -> list[str]:
         f"cvt.u32.u64 size, {source}; and.b32 size, size, 15; and.b64 from, {source}, -16;",
         f"mad.lo.u32 size, {length}, {itemsize}, size;",
     ]
+
+
+def _copy_partial_unit(last: str, destination: str, itemsize: int) -> str:
+    """If the segment reaches a unit that the array ends within, takes that unit off `size` and copies it by `cp.async`.
+
+    Unlike a bulk copy, that can stop at any byte. The mbarrier `$0` waits for it too.
+    """
+    return f"""{{ .reg .pred q; .reg .b32 left, to; .reg .b64 unit, end;
+        add.u64 unit, {last}, {itemsize}; and.b64 unit, unit, -16;
+        mad.wide.u32 end, size, 1, from; setp.gt.and.u64 q, end, unit, p;
+        and.b32 left, size, 15; @q sub.u32 size, size, left; cvt.u32.u64 to, {destination}; add.u32 to, to, size;
+        @q cp.async.cg.shared.global [to], [unit], {UNIT}, left; @q cp.async.mbarrier.arrive.shared::cta.b64 [$0]; }}"""

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from jaxkern._engines.rows.copies import BulkCopies, Segment, ThreadCopies
+from jaxkern._engines.rows.copies import UNIT, BulkCopies, Segment, ThreadCopies
 from jaxkern._engines.rows.grid import Grid
 from jaxkern._engines.rows.tiles import Tile
 from jaxkern._gpu import inline
@@ -95,7 +95,7 @@ class Ring:
         barriers, *rings = self._slots(buffers, step)
         length = jnp.int32((tile.ranges[-1].stop - tile.ranges[0].start) * (tile.rows // self.segments))
         segments = [
-            Segment(self._source(ref, tile, row + i), ring.at[i], ref.size * ref.dtype.itemsize)
+            Segment(self._source(ref, tile, row + i), ring.at[i], _last_if_unaligned(ref))
             for ref, ring in zip(refs, rings, strict=True)
             for i in range(self.segments)
         ]
@@ -143,6 +143,12 @@ class Ring:
     @staticmethod
     def _source(ref: Ref, tile: Tile, row: jax.Array) -> Ref:
         return ref.at[row, pl.ds(tile.ranges[0].start, 1)]
+
+
+def _last_if_unaligned(ref: Ref) -> Ref | None:
+    """A matrix's last element, unless its size is a whole number of the copies' units."""
+    rows, width = ref.shape
+    return ref.at[rows - 1, pl.ds(width - 1, 1)] if ref.size * ref.dtype.itemsize % UNIT else None
 
 
 def _misalignment(ref: Ref) -> jax.Array:
