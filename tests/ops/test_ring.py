@@ -14,14 +14,18 @@ from tests.support import BF16, F32, normal
 pytestmark = pytest.mark.gpu
 
 
+def change_cards(monkeypatch, **changes):
+    cards = tuple(dataclasses.replace(each, **changes) for each in card.attached_cards())
+    monkeypatch.setattr(card, "attached_cards", lambda: cards)
+
+
 @pytest.fixture(params=["usual", "fast"])
 def fast_memory(request, device, monkeypatch):
     """An H100 and an H200 can run each other's plans."""
     fast = request.param == "fast"
     if fast and card.target_cards()[0].major != 9:
         pytest.skip("an H200 has compute capability 9.0")
-    cards = tuple(dataclasses.replace(each, fast_memory=fast) for each in card.attached_cards())
-    monkeypatch.setattr(card, "attached_cards", lambda: cards)
+    change_cards(monkeypatch, fast_memory=fast)
     return fast
 
 
@@ -53,12 +57,18 @@ def test_layer_norm(fast_memory, rows, width, dtype):
         support.assert_matches_oracle(layer_norm, lambda *args: support.norm_oracle(True, *args), *args)
 
 
-def test_one_array_ends_within_a_unit_and_another_does_not(device):
-    args = normal(0, (20004, 201), BF16), normal(1, (20004, 201), F32), normal(2, 201)
-    f = functools.partial(jk.add_rms_norm, backend="mosaic")
-    text = support.cuda_text(support.with_gradients(f), args, jax.eval_shape(f, *args))
-    assert ", 16, left;" in text
-    support.assert_matches_oracle(f, functools.partial(support.add_norm_oracle, False, F32), *args)
+@pytest.mark.parametrize(("rows", "width"), [(404, 201), (401, 201), (29, 4097), (8193, 7)])
+def test_a_small_card(device, monkeypatch, rows, width):
+    """Few enough accesses for racecheck. With 404 rows, only the float32 arrays end in a whole unit."""
+    change_cards(monkeypatch, multiprocessors=2)
+    args = normal(0, (rows, width), BF16), normal(1, (rows, width), F32), normal(2, width)
+    f = functools.partial(jk.add_rms_norm, epsilon=1.0, backend="mosaic")
+    assert ", 16, left;" in support.cuda_text(support.with_gradients(f), args, jax.eval_shape(f, *args))
+
+    def oracle(x, residual, scale):
+        return support.add_norm_oracle(False, F32, x, residual, scale, 0.0, 1.0)
+
+    support.assert_matches_oracle(f, oracle, *args)
 
 
 @pytest.mark.parametrize(("rows", "width"), [(3, 3), (7, 5), (101, 201)])

@@ -16,7 +16,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
-from jaxkern._engines.rows.copies import UNIT, BulkCopies, Segment, ThreadCopies
+from jaxkern._engines.rows.copies import UNIT, BulkCopies, Fetch, Segment, ThreadCopies
 from jaxkern._engines.rows.grid import Grid
 from jaxkern._engines.rows.tiles import Tile
 from jaxkern._gpu import inline
@@ -95,11 +95,15 @@ class Ring:
         barriers, *rings = self._slots(buffers, step)
         length = jnp.int32((tile.ranges[-1].stop - tile.ranges[0].start) * (tile.rows // self.segments))
         segments = [
-            Segment(self._source(ref, tile, row + i), ring.at[i], _last_if_unaligned(ref))
+            Segment(self._source(ref, tile, row + i), ring.at[i])
             for ref, ring in zip(refs, rings, strict=True)
             for i in range(self.segments)
         ]
-        self.copies.issue(barriers, segments, length, wanted)
+        near_end = None
+        if any(ref.size * ref.dtype.itemsize % UNIT for ref in refs):
+            rows, width = refs[0].shape
+            near_end = row > rows - tile.rows - pl.cdiv(UNIT, width)  # The last unit can span several short rows.
+        self.copies.issue(barriers, Fetch(segments, length, wanted, near_end))
 
     def take(self, buffers: Refs, refs: Refs, tile: Tile, row: jax.Array, step: Any) -> list[jax.Array]:
         """Waits for the tile that was fetched for `step`, and loads it. Its slot is free afterwards."""
@@ -143,12 +147,6 @@ class Ring:
     @staticmethod
     def _source(ref: Ref, tile: Tile, row: jax.Array) -> Ref:
         return ref.at[row, pl.ds(tile.ranges[0].start, 1)]
-
-
-def _last_if_unaligned(ref: Ref) -> Ref | None:
-    """A matrix's last element, unless its size is a whole number of the copies' units."""
-    rows, width = ref.shape
-    return ref.at[rows - 1, pl.ds(width - 1, 1)] if ref.size * ref.dtype.itemsize % UNIT else None
 
 
 def _misalignment(ref: Ref) -> jax.Array:
