@@ -19,6 +19,15 @@ def change_cards(monkeypatch, **changes):
     monkeypatch.setattr(card, "attached_cards", lambda: cards)
 
 
+def text_with_ring(f, args):
+    """Both passes, lowered. With an H100's shared memory, every shape here has room for a ring."""
+    text = support.cuda_text(support.with_gradients(f), args, jax.eval_shape(f, *args))
+    if "cp.async" not in text and card.target_cards()[0].shared_memory_bytes < card.Card().shared_memory_bytes:
+        pytest.skip("no stage of the ring fits in this card's shared memory")
+    assert "cp.async" in text
+    return text
+
+
 @pytest.fixture(params=["usual", "fast"])
 def fast_memory(request, device, monkeypatch):
     """An H100 and an H200 can run each other's plans."""
@@ -50,8 +59,7 @@ def test_layer_norm(fast_memory, rows, width, dtype):
         return jk.layer_norm(*args)
 
     with jk.use_backend("mosaic"):
-        text = support.cuda_text(support.with_gradients(layer_norm), args, jax.eval_shape(layer_norm, *args))
-        assert "cp.async" in text
+        text = text_with_ring(layer_norm, args)
         if width in (576, 768, 8192):  # At the other widths the forward pass can loop, and then prefetches nothing.
             assert ("prefetch.L2" in text) == fast_memory
         support.assert_matches_oracle(layer_norm, lambda *args: support.norm_oracle(True, *args), *args)
@@ -63,7 +71,7 @@ def test_a_small_card(device, monkeypatch, rows, width):
     change_cards(monkeypatch, multiprocessors=2)
     args = normal(0, (rows, width), BF16), normal(1, (rows, width), F32), normal(2, width)
     f = functools.partial(jk.add_rms_norm, epsilon=1.0, backend="mosaic")
-    assert ", 16, left;" in support.cuda_text(support.with_gradients(f), args, jax.eval_shape(f, *args))
+    assert ", 16, left;" in text_with_ring(f, args)
 
     def oracle(x, residual, scale):
         return support.add_norm_oracle(False, F32, x, residual, scale, 0.0, 1.0)
@@ -76,5 +84,5 @@ def test_examples_that_start_and_end_within_a_unit(device, rows, width):
     """At the smallest size, a tile is shorter than a unit."""
     args = normal(0, (301, rows, width), BF16), normal(1, (301, width))
     f = jax.vmap(functools.partial(jk.rms_norm, backend="mosaic"))
-    assert ", 16, left;" in support.cuda_text(support.with_gradients(f), args, jax.eval_shape(f, *args))
+    assert ", 16, left;" in text_with_ring(f, args)
     support.assert_matches_oracle(f, jax.vmap(functools.partial(support.norm_oracle, False)), *args)
