@@ -17,13 +17,18 @@ def cases() -> list[Case]:
     return found + [norms.filling(op, width, dtype, with_torch=False) for op, dtype in variants for width in WIDTHS]
 
 
+def odd_cases() -> list[Case]:
+    return [norms.filling(op, width) for op in ("layer_norm", "rms_norm") for width in norms.ODD_WIDTHS]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.cards", description=__doc__)
     parser.add_argument("name", help="of the file in benchmarks/results/, such as h200")
     parser.add_argument("--json", type=pathlib.Path, help="another file to write")
+    parser.add_argument("--odd", action="store_true", help="time odd widths instead, and beside PyTorch and Liger too")
     args = parser.parse_args()
     harness.require_gpu()
-    for run in harness.run(cases(), os.cpu_count() or 1):
+    for run in harness.run(odd_cases() if args.odd else cases(), os.cpu_count() or 1):
         saved.save(args.json or saved.RESULTS / f"{args.name}.json", run)
     print(report.machine(run), report.card_table(run), sep="\n\n")
     harness.exit_if_ours_failed(run)
