@@ -30,7 +30,7 @@ def main() -> None:
     harness.require_gpu()
     for run in harness.run(odd_cases() if args.odd else cases(), os.cpu_count() or 1):
         saved.save(args.json or saved.RESULTS / f"{args.name}.json", run)
-    print(report.machine(run), report.card_table(run), sep="\n\n")
+    print(report.machine(run), (report.every_op_table if args.odd else report.card_table)(run), sep="\n\n")
     harness.exit_if_ours_failed(run)
 
 
