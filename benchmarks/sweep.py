@@ -92,7 +92,7 @@ def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, Any]]:
         per_row = loss.PerRow(labels, largest=ones, dtotal=ones, dpicked=ones)
         return {
             "forward": (loss.CrossEntropy(plain), loss_reference.Operands(x, labels, classes)),
-            "backward": (loss.CrossEntropyBackward(plain), loss.BackwardOperands(x, classes, per_row)),
+            "backward": (loss.CrossEntropyBackward(plain), loss.BackwardOperands(x, classes, None, per_row)),
         }
     if op == "rope":
         return {"half-split": _rotation(x, 1, in_place=False)}

@@ -5,6 +5,7 @@ The model is stock nnx. jaxkern comes in on the two lines marked "Changed", and 
 
 import argparse
 import hashlib
+import os
 import pathlib
 import sys
 from typing import Any
@@ -22,8 +23,8 @@ import jaxkern.nnx
 from examples import llama_nnx, pretrained
 from jaxkern import optim
 
-# A run goes on only with the same values of these, and the same text.
-SETTINGS = ("model", "batch", "accumulate", "context", "learning_rate")
+# A run goes on only with the same values of these, the same model and the same text.
+SETTINGS = ("batch", "accumulate", "context", "learning_rate")
 
 
 def create_optimizer(model: nnx.Module, args: argparse.Namespace) -> nnx.Optimizer:
@@ -51,20 +52,53 @@ def windows_of(tokens: np.ndarray, step: int, args: argparse.Namespace) -> np.nd
     return tokens[starts + np.arange(args.context + 1)]
 
 
-def train(model: nnx.Module, tokens: np.ndarray, args: argparse.Namespace) -> list[float]:
+def identity(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespace) -> dict[str, Any]:
+    """What makes two commands the same run. The model counts by its contents, not by the name that it was given."""
+    weights, layers = hashlib.sha256(), model.layers
+    for array in jax.tree.leaves(nnx.state(model)):
+        weights.update(np.ascontiguousarray(array).data)
+    return {name: getattr(args, name) for name in SETTINGS} | {
+        "rope_theta": layers.theta,
+        "rms_norm_eps": model.norm.epsilon,
+        "hidden_act": layers.activation,
+        "head_dim": layers.head,
+        "pretrained model": weights.hexdigest(),
+        "text": hashlib.sha256(tokens.data).hexdigest(),
+    }
+
+
+def resume(checkpoints: ocp.CheckpointManager, trained: Any, run: dict[str, Any], args: argparse.Namespace) -> int:
+    """Loads the last checkpoint, if there is one, into the model and the optimizer. Returns the steps done."""
+    if not (done := checkpoints.latest_step()):
+        return 0
+    if done > args.steps:
+        sys.exit(f"error: {args.output} holds a run of {done} steps, more than --steps {args.steps}")
+    try:
+        saved = checkpoints.metadata(done).custom_metadata or {}
+        if "model" in saved:  # A checkpoint of jaxkern 0.3 knows its model only by name.
+            saved, run = (
+                saved | {"model": os.path.abspath(saved["model"])},
+                run | {"model": os.path.abspath(args.model)},
+            )
+        if changed := [name for name in saved if saved[name] != run.get(name)]:
+            sys.exit(f"error: {args.output} holds a run with another {changed[0]}; choose another --output")
+        if not saved:
+            raise ValueError("its metadata is missing")
+        nnx.update(trained, checkpoints.restore(done, args=ocp.args.StandardRestore(nnx.state(trained))))
+    except Exception as error:  # orbax and tensorstore raise many kinds, and bare ones.
+        cause = str(error).partition("\n")[0][:200]
+        sys.exit(f"error: the checkpoint {checkpoints.directory / str(done)} is damaged or cut short: {cause}")
+    print(f"resumed after step {done}")
+    return done
+
+
+def train(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespace) -> list[float]:
     """The losses of the steps that were left to take."""
-    optimizer, losses = create_optimizer(model, args), []
-    run = {name: getattr(args, name) for name in SETTINGS} | {"text": hashlib.sha256(tokens.data).hexdigest()}
+    optimizer, losses, run = create_optimizer(model, args), [], identity(model, tokens, args)
     options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
     folder, handler = args.output.resolve() / "checkpoints", ocp.StandardCheckpointHandler()
     with ocp.CheckpointManager(folder, options=options, item_handlers=handler) as checkpoints:
-        if done := checkpoints.latest_step() or 0:
-            saved = checkpoints.metadata(done).custom_metadata or {}
-            if changed := [name for name in run if saved.get(name) != run[name]]:
-                sys.exit(f"error: {args.output} holds a run with another {changed[0]}; choose another --output")
-            state = checkpoints.restore(done, args=ocp.args.StandardRestore(nnx.state((model, optimizer))))
-            nnx.update((model, optimizer), state)
-            print(f"resumed after step {done}")
+        done = resume(checkpoints, (model, optimizer), run, args)
         if not args.stock:
             print(jk.explain(microbatch, model, optimizer, windows_of(tokens, 0, args)[0], False))
         columns = (*progress.Progress.get_default_columns(), progress.MofNCompleteColumn())
@@ -113,15 +147,20 @@ def main() -> list[float]:
     try:
         with pretrained.naming(args.text):
             text = args.text.read_text("utf-8-sig")
+            if "\0" in text:
+                raise ValueError("it has NUL characters, as UTF-16 and binary files do; save it as UTF-8")
         if any(args.output.glob("*.safetensors")) and not (args.output / "checkpoints").is_dir():
             raise ValueError(f"{args.output} holds another model; choose another --output")
         folder = pretrained.fetch(args.model)
         if folder.resolve() == args.output.resolve():
             raise ValueError("--output would overwrite --model; choose another folder")
-        tokens = np.array(pretrained.load_tokenizer(folder).encode(text).ids, np.int32)
+        model = llama_nnx.load(folder, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
+        if args.context > model.max_positions:
+            raise ValueError(f"--context {args.context} is more than the model's {model.max_positions} positions")
+        tokenizer = pretrained.load_tokenizer(folder)
+        tokens = np.array(pretrained.encode(text, tokenizer, model.embed_tokens.num_embeddings), np.int32)
         if len(tokens) <= args.context:
             raise ValueError(f"{args.text} has {len(tokens)} tokens, and needs more than --context {args.context}")
-        model = llama_nnx.load(folder, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
         args.output.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {str(error).splitlines()[0]}")

@@ -39,9 +39,9 @@ def main() -> None:
         folder = pretrained.fetch(args.model)
         model, variables = pretrained.load(folder)
         tokenizer = pretrained.load_tokenizer(folder)
+        tokens = pretrained.encode(args.prompt, tokenizer, model.config["vocab_size"])
     except (OSError, ValueError) as error:
         sys.exit(f"error: cannot load {args.model}: {str(error).splitlines()[0]}")
-    tokens = tokenizer.encode(args.prompt).ids
     limit = model.config.get("n_positions") or model.config["max_position_embeddings"]
     if not tokens or args.tokens < 0 or len(tokens) + args.tokens > limit:
         sys.exit(f"error: the prompt's {len(tokens)} tokens and --tokens {args.tokens} must fit 1 to {limit} positions")

@@ -1,6 +1,7 @@
 """Llama in stock nnx, which knows nothing of jaxkern, and its weights to and from Hugging Face's layout."""
 
 import functools
+import json
 import pathlib
 import shutil
 from collections.abc import Mapping
@@ -58,6 +59,7 @@ class Llama(nnx.Module):
 
     def __init__(self, c: Mapping[str, Any], theta: float, dtype: Any, rngs: nnx.Rngs) -> None:
         width, vocabulary = c["hidden_size"], c["vocab_size"]
+        self.max_positions = c["max_position_embeddings"]
         self.embed_tokens = nnx.Embed(vocabulary, width, dtype=dtype, rngs=rngs)
         keys = jax.random.split(rngs(), c["num_hidden_layers"])
         self.layers = nnx.vmap(lambda key: Layer(c, theta, dtype, nnx.Rngs(key)))(keys)
@@ -84,7 +86,7 @@ def load(folder: pathlib.Path, dtype: Any) -> Llama:
 
 
 def save(model: Llama, folder: pathlib.Path, original: pathlib.Path) -> None:
-    """Writes a folder in Hugging Face's layout, which `examples.generate` loads."""
+    """Writes a folder in Hugging Face's layout, which transformers and `examples.generate` load."""
     weights = {}
     for (*module, kind), variable in nnx.to_flat_state(nnx.state(model)):
         arrays = np.asarray(variable[...]) if module[0] == "layers" else [np.asarray(variable[...])]
@@ -92,8 +94,13 @@ def save(model: Llama, folder: pathlib.Path, original: pathlib.Path) -> None:
             key = f"{name}.weight" if name == "lm_head" else f"model.{name}.weight"
             weights[key] = np.ascontiguousarray(array.T if kind == "kernel" else array)
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
-    for name in ("config.json", "tokenizer.json"):
-        shutil.copyfile(original / name, folder / name)
+    # transformers would round the weights to the dtype that the config names, under either key.
+    changes = {"dtype": "float32", "torch_dtype": "float32", "tie_word_embeddings": model.lm_head is None}
+    config = json.loads((original / "config.json").read_bytes()) | changes
+    (folder / "config.json").write_text(json.dumps(config, indent=2))
+    for name in ("tokenizer.json", *pretrained.EXTRA_FILES):
+        if (original / name).exists():
+            shutil.copyfile(original / name, folder / name)
 
 
 def _names(module: list[Any], variable: Any) -> list[str]:

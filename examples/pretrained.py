@@ -38,6 +38,9 @@ SIZES = {
     "llama": ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers", "num_attention_heads"),
     "gpt2": ("vocab_size", "n_embd", "n_layer", "n_head", "n_positions"),
 }
+OPTIONAL_SIZES = ("num_key_value_heads", "head_dim", "max_position_embeddings", "n_inner")
+# What transformers reads beside the weights, the config and tokenizer.json. A model may lack any of them.
+EXTRA_FILES = ("tokenizer_config.json", "special_tokens_map.json", "chat_template.jinja", "generation_config.json")
 # Settings that would change the model, each with the only value that this example has.
 FIXED = {
     **dict.fromkeys(("attention_bias", "mlp_bias", "scale_attn_by_inverse_layer_idx", "add_cross_attention"), False),
@@ -104,9 +107,12 @@ def fetch(name: str) -> pathlib.Path:
         return pathlib.Path(name)
     try:  # By name, which also works on mirrors of the hub that list no files.
         files = [hf_hub_download(name, file) for file in ("config.json", "tokenizer.json", "model.safetensors")]
-        return pathlib.Path(files[0]).parent
     except EntryNotFoundError:  # A large model is in several files.
-        return pathlib.Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors"]))
+        return pathlib.Path(snapshot_download(name, allow_patterns=["*.json", "model*.safetensors", *EXTRA_FILES]))
+    for file in EXTRA_FILES:
+        with contextlib.suppress(EntryNotFoundError):
+            hf_hub_download(name, file)
+    return pathlib.Path(files[0]).parent
 
 
 @contextlib.contextmanager
@@ -125,9 +131,11 @@ def build(file: pathlib.Path) -> Any:
     if kind not in ("llama", "gpt2"):
         raise ValueError(f"this example has the model types llama and gpt2, not {kind!r}")
     config = DEFAULTS[kind] | {key: value for key, value in given.items() if value is not None}
-    for key in SIZES[kind]:
+    for key in (*SIZES[kind], *filter(config.__contains__, OPTIONAL_SIZES)):
         if not isinstance(config.get(key), int) or config[key] < 1:
             raise ValueError(f"{key} must be a positive integer; got {config.get(key)!r}")
+    if kind == "llama" and config["num_attention_heads"] % config.get("num_key_value_heads", 1):
+        raise ValueError(f"num_key_value_heads must divide num_attention_heads; got {config['num_key_value_heads']}")
     for key, value in FIXED.items():
         if config.get(key, value) != value:
             raise ValueError(f"this example needs {key} to be {json.dumps(value)}; got {json.dumps(config[key])}")
@@ -146,6 +154,12 @@ def load(folder: pathlib.Path) -> tuple[Any, Any]:
         with naming(file):
             saved |= {key.removeprefix("model.").removeprefix("transformer."): x for key, x in load_file(file).items()}
 
+    # As in transformers, either array can stand for a tied pair, and two that differ are not tied.
+    if model.config.get("tie_word_embeddings") and (head := saved.get("lm_head.weight")) is not None:
+        table = saved.setdefault("embed_tokens.weight" if isinstance(model, Llama) else "wte.weight", head)
+        if not jnp.array_equal(table, head):
+            model = model.clone(config=model.config.copy({"tie_word_embeddings": False}))
+
     def weight(path: tuple[Any, ...], expected: Any) -> jax.Array:
         _, module, kind = path
         if (key := f"{module}.{'bias' if kind == 'bias' else 'weight'}") not in saved:
@@ -163,4 +177,20 @@ def load(folder: pathlib.Path) -> tuple[Any, Any]:
 
 def load_tokenizer(folder: pathlib.Path) -> Any:
     with naming(folder / "tokenizer.json") as file:
-        return Tokenizer.from_str(json.dumps(json.loads(file.read_bytes())))
+        settings = json.dumps(json.loads(file.read_bytes()))
+        try:
+            tokenizer = Tokenizer.from_str(settings)
+        except Exception as error:  # tokenizers raises nothing more specific.
+            raise ValueError(error) from None
+    # The file keeps the settings of the last batch that was encoded before it was saved.
+    tokenizer.no_truncation()
+    tokenizer.no_padding()
+    return tokenizer
+
+
+def encode(text: str, tokenizer: Any, vocab_size: int) -> list[int]:
+    """The text's tokens, which a model with so many embeddings must be able to take."""
+    tokens: list[int] = tokenizer.encode(text).ids
+    if (last := max(tokens, default=0)) >= vocab_size:
+        raise ValueError(f"tokenizer.json gives the token {last}, but the model's vocab_size is only {vocab_size}")
+    return tokens

@@ -120,6 +120,8 @@ def read_text(path: pathlib.Path | None, at_least: int) -> np.ndarray:
         sys.exit(f"error: cannot read {path}: {error.strerror}")
     if len(text) < at_least:
         sys.exit(f"error: {path} has {len(text)} bytes, and training needs at least {at_least}")
+    if b"\0" in text:
+        sys.exit(f"error: {path} has NUL characters, as UTF-16 and binary files do; save it as UTF-8")
     return np.frombuffer(text, np.uint8)
 
 

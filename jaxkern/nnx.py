@@ -13,7 +13,7 @@ from flax.nnx.nn import dtypes
 
 from jaxkern._ops.adam.one_pass import OnePassUpdate, step_with
 from jaxkern._ops.norm import layers
-from jaxkern._ops.rope.api import rope
+from jaxkern._ops.rope.api import apply_rope, rope
 from jaxkern._ops.rope.config import RopeConfig
 
 __all__ = ["LayerNorm", "Optimizer", "RMSNorm", "RoPE"]
@@ -72,9 +72,11 @@ class RMSNorm(nnx.RMSNorm):
 class RoPE(nnx.RoPE):
     """`flax.nnx.RoPE` on the kernel, on `(..., seq, dim)`. `config` selects any other variant, in place of `theta`.
 
-    `embedding_size` and `max_seq_len` still make flax's tables, so that checkpoints match. The rotation
-    does not read them: their float32 angles drift at long positions.
+    `embedding_size` and `max_seq_len` make flax's tables. As in flax, a call without positions reads those, whatever
+    was loaded into them. They hold the plain rotation by the first `theta`, so any other `config` does not read them.
     """
+
+    tables_theta: float | None = None  # A layer that was pickled without one does not read its tables.
 
     def __init__(
         self,
@@ -90,6 +92,7 @@ class RoPE(nnx.RoPE):
             raise ValueError(f"theta={theta} contradicts config.theta={config.theta}; give only one")
         self.config = RopeConfig(theta) if config is None else config
         super().__init__(self.config.theta, embedding_size, max_seq_len)
+        self.tables_theta = self.config.theta
 
     @property
     def theta(self) -> float:
@@ -107,9 +110,25 @@ class RoPE(nnx.RoPE):
             return jax.lax.complex(self(x.real, input_positions), self(x.imag, input_positions))
         if x.ndim < 2:
             raise ValueError(f"x must have shape (..., seq, dim); got shape {x.shape}")
+        if input_positions is None and (tables := self._tables(*x.shape[-2:])):
+            return apply_rope(x[..., None, :], *tables)[..., 0, :]
         if input_positions is not None:  # As in flax, the positions' leading axes broadcast against x's.
             input_positions = jnp.expand_dims(input_positions, range(x.ndim - 1 - jnp.ndim(input_positions)))
         return rope(x[..., None, :], input_positions, self.config)[..., 0, :]
+
+    def _tables(self, seq: int, dim: int) -> tuple[jax.Array, jax.Array] | None:
+        """The cosines and sines, if they are to be read."""
+        if self.cached_cos is None or self.cached_sin is None or self.tables_theta is None:
+            return None
+        if self.config != RopeConfig(self.tables_theta):
+            return None
+        cos, sin = self.cached_cos[...], self.cached_sin[...]
+        if dim != 2 * cos.shape[-1] or (isinstance(seq, int) and seq > len(cos)):
+            raise ValueError(
+                f"x must have shape (..., at most {len(cos)}, {2 * cos.shape[-1]}) for this layer's max_seq_len and "
+                f"embedding_size; got (..., {seq}, {dim})"
+            )
+        return cos, sin
 
 
 class Optimizer(nnx.Optimizer):

@@ -1,4 +1,4 @@
-"""Checks an op, on any backend, against its reference run in float64."""
+"""Checks an op, on any backend, against its reference in float64, and an accelerated function against itself."""
 
 import inspect
 from collections.abc import Callable
@@ -9,12 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern import reference
+from jaxkern._rewrite import compare, tracing
+from jaxkern._rewrite.accelerate import Accelerated
 
 __all__ = ["assert_matches_reference"]
 
 # Relative L2 error. Sums over rows and softmax get 1e-5 in float32.
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
 _WITH_PRODUCTS = ("gated_mlp", "mlp", "linear_cross_entropy")
+_ROUNDINGS = 4  # Each of two programs errs at each of a few roundings.
 
 
 def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) -> None:
@@ -28,10 +31,24 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
 
     >>> import jax, jaxkern as jk, jaxkern.testing
     >>> jaxkern.testing.assert_matches_reference(jk.rms_norm, jax.random.normal(jax.random.key(0), (4, 64)))
+
+    `op` may also be a function that `jaxkern.accelerate` returned. Its results, the state that it changes and its
+    gradients are then compared with those of the function as written. Without a GPU the rewritten program still runs,
+    with references for its kernels. Each array may be off by four times the tolerance of the narrowest dtype in the
+    program, or four times what changing the inputs' last bits does to it, if that is more.
+
+    >>> norm = jk.accelerate(lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6))
+    >>> jaxkern.testing.assert_matches_reference(norm, jax.random.normal(jax.random.key(0), (4, 64)))
     """
+    fun, *bound = tracing.unbound(op, args, kwargs)
+    if isinstance(fun, Accelerated):
+        return _assert_same_program(compare.run(*tracing.unbound(fun.__wrapped__, *bound)))
     name = getattr(op, "__name__", None)
     if name not in reference.__all__:
-        raise TypeError(f"op must be one of jaxkern's functions ({', '.join(reference.__all__)}); got {op!r}")
+        raise TypeError(
+            f"op must be one of jaxkern's functions ({', '.join(reference.__all__)}), or what jaxkern.accelerate "
+            f"returned; got {op!r}"
+        )
     arguments = inspect.signature(op).bind(*args, **kwargs).arguments
     inputs = {key: jnp.asarray(value) for key, value in arguments.items() if _is_float_array(value)}
 
@@ -71,6 +88,15 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
         _assert_close(f"{name}: {key}", got, wanted[key], limits[key])
 
 
+def _assert_same_program(runs: compare.Runs) -> None:
+    least = max(_ROUNDINGS * _TOLERANCES[runs.dtype.name], 1e-5 if runs.dtype == jnp.float32 else 0)
+    for name, want in runs.written.items():
+        if name not in runs.rewritten:
+            raise AssertionError(f"accelerate: {name} is missing")
+        noise = (_error(np.where(np.isfinite(each[name]), each[name], want), want) for each in runs.nudged)
+        _assert_close(f"accelerate: {name}", runs.rewritten[name], want, max(least, _ROUNDINGS * max(noise)))
+
+
 def _named(results: Any, gradients: dict[str, Any]) -> dict[str, Any]:
     named = {f"result {i}": each for i, each in enumerate(jax.tree.leaves(results))}
     return named | {f"the gradient of {key}": each for key, each in gradients.items()}
@@ -81,7 +107,7 @@ def _is_float_array(value: Any) -> bool:
 
 
 def _float64(x: Any) -> np.ndarray:
-    return np.asarray(x).astype(np.float64)
+    return np.asarray(x).astype(np.complex128 if np.iscomplexobj(x) else np.float64)
 
 
 def _error(got: Any, want: Any) -> float:

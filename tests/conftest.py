@@ -9,6 +9,7 @@ os.environ["XLA_FLAGS"] = f"--xla_gpu_autotune_level=0 {os.environ.get('XLA_FLAG
 os.environ.pop("JAXKERN_BACKEND", None)
 
 import jax
+import numpy as np
 import pytest
 
 import jaxkern
@@ -41,6 +42,22 @@ def pytest_collection_modifyitems(config, items):
         dropped.update(random.Random(name).sample(each, len(each) * (share - 1) // share))
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_callbacks():
+    """The interpreter makes a callback for every memory access, and needs only ints and NumPy arrays.
+
+    JAX first puts each argument on a device, which takes longer than all the rest. This fails if JAX renames that step.
+    """
+
+    def call(*args, callback, result_avals, **_):
+        results = callback(*(x.item() if x.dtype == np.int32 and not x.ndim else np.array(x) for x in args))
+        return [np.asarray(y, aval.dtype) for y, aval in zip(results, result_avals, strict=True)]
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("jax._src.callback.io_callback_impl", call)
+        yield
 
 
 def has_gpu():

@@ -5,7 +5,7 @@ import sys
 import jax
 import numpy as np
 import pytest
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 from examples import generate, pretrained, train
 from tests.support import normal
@@ -33,10 +33,12 @@ def test_trains_on_a_file_as_stock_does(monkeypatch, tmp_path, capsys):
 
 
 @pytest.mark.parametrize(
-    ("name", "message"), [("missing", "cannot read .*missing: No such file"), ("short", "has 2 bytes")]
+    ("name", "message"),
+    [("missing", "cannot read .*missing: No such file"), ("short", "has 2 bytes"), ("utf-16", "has NUL characters")],
 )
 def test_a_bad_file_gets_one_line(monkeypatch, tmp_path, name, message):
     (tmp_path / "short").write_text("hi")
+    (tmp_path / "utf-16").write_text("hello " * 200, "utf-16")
     with pytest.raises(SystemExit, match=f"^error: [^\n]*{message}[^\n]*$"):
         run(monkeypatch, "--text", tmp_path / name)
 
@@ -76,6 +78,16 @@ def test_configs_as_people_save_them(load_llama):
     assert np.abs(load_llama(TINY_LLAMA | {"hidden_act": "gelu"}) - want).max() > 1e-3
 
 
+def test_tied_embeddings_are_read_as_transformers_reads_them(load_llama, tmp_path):
+    tied, file = TINY_LLAMA | {"tie_word_embeddings": True}, tmp_path / "model.safetensors"
+    np.testing.assert_array_equal(load_llama(tied), load_llama(TINY_LLAMA))  # Its head differs, so it is not tied.
+    weights = load_file(file)
+    save_file(weights | {"embed_tokens.weight": weights["lm_head.weight"].copy()}, file)
+    want = load_llama(TINY_LLAMA)
+    save_file({name: x for name, x in weights.items() if name != "embed_tokens.weight"}, file)
+    np.testing.assert_allclose(load_llama(tied), want, rtol=1e-5)
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
@@ -84,6 +96,8 @@ def test_configs_as_people_save_them(load_llama):
         (TINY_LLAMA | {"hidden_act": "mish"}, "hidden_act must be one of"),
         (TINY_LLAMA | {"attention_bias": True}, "needs attention_bias to be false"),
         (TINY_LLAMA | {"hidden_size": "8"}, "hidden_size must be a positive integer"),
+        (TINY_LLAMA | {"num_key_value_heads": 0}, "num_key_value_heads must be a positive integer"),
+        (TINY_LLAMA | {"num_key_value_heads": 3}, "num_key_value_heads must divide"),
         (TINY_LLAMA | {"rope_theta": "1e4"}, "'rope_theta' must be a real number"),
     ],
 )

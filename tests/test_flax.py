@@ -215,6 +215,21 @@ def test_nnx_rope_equals_flax(kernel, arguments):
     assert_close(attend(rope=ours), attend(rope=stock), summed=True)
 
 
+def test_nnx_rope_reads_tables_that_were_loaded(kernel):
+    ours, stock = jaxkern.nnx.RoPE(1e4, 16, 9), nnx.RoPE(500.0, 16, 9)
+    stock.cached_sin[...] *= 1.25
+    nnx.update(ours, nnx.state(stock))
+    assert_close(ours(X), stock(X))
+    ours.theta = 7.0  # Its tables are then of another rotation.
+    assert_close(ours(X), nnx.RoPE(7.0)(X))
+
+
+@pytest.mark.parametrize("arguments", [(1e4, 8, 9), (1e4, 16, 3)], ids=["narrow", "short"])
+def test_nnx_rope_refuses_tables_that_do_not_fit(arguments):
+    with pytest.raises(ValueError, match="for this layer's max_seq_len and embedding_size"):
+        jaxkern.nnx.RoPE(*arguments)(X)
+
+
 def test_nnx_rope_refuses_a_number_as_its_config():
     with pytest.raises(TypeError, match="config must be a RopeConfig or None; got float"):
         jaxkern.nnx.RoPE(config=1e4)

@@ -13,6 +13,8 @@ from jaxkern._gpu import card
 Backend = Literal["auto", "mosaic", "interpret", "xla"]
 
 _VARIABLE = "JAXKERN_BACKEND"
+_MAX_GPUS = 8
+_FEWER = "; hide some with CUDA_VISIBLE_DEVICES"
 _log = logging.getLogger("jaxkern")
 # A user context is part of jit's cache key, so a change of backend retraces.
 _scoped = jax.make_user_context(None)
@@ -85,6 +87,13 @@ def why_not(backend: Backend | None, *, obstacle: str | None = None, drawback: s
 
 
 def _gpu_obstacle() -> str | None:
+    # Mosaic compiles each kernel once for a process, and keeps a fixed table of its GPUs.
+    attached = card.attached_cards()
+    if len(capabilities := sorted({gpu.compute_capability for gpu in attached}, key=float)) > 1:
+        found = " and ".join(capabilities)
+        return f"Mosaic GPU serves one compute capability in a process, and this one has {found}{_FEWER}"
+    if len(attached) > _MAX_GPUS:
+        return f"Mosaic GPU serves at most {_MAX_GPUS} GPUs in a process, and this one has {len(attached)}{_FEWER}"
     for gpu in card.target_cards():
         if gpu.major < 8:
             return f"the kernels need compute capability 8.0 or newer, and {gpu.name} has {gpu.compute_capability}"

@@ -14,25 +14,31 @@ import jax
 import numpy as np
 from jax import export, lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
+from jaxkern._core import digest
 from jaxkern._core.signature import Axes, Names, Placement, Signature, mesh_axes, spec, splittable
 
 
-def launch_on_shards(call: Any, arrays: Sequence[jax.Array], platform: str) -> list[jax.Array]:
+def launch_on_shards(call: Any, arrays: Sequence[jax.Array], platform: str, devices: int) -> list[jax.Array]:
     """Launches a `primitive.Call` on every device's shard of `arrays`, and joins the results."""
     mesh, interpret = _mesh(arrays), call.backend == "interpret"
     if set(mesh.axis_types) == {AxisType.Manual} or (interpret and mesh.empty):
         return call.launch_on_one_device((1,) * len(arrays), *arrays)
     if _is_auto(mesh) and not interpret:  # The interpreter's callbacks cannot run in XLA's partitioner.
-        return _with_custom_partitioning(call, arrays, platform)
+        return _with_custom_partitioning(call, arrays, platform, devices)
     return _with_shard_map(call, arrays)
+
+
+def program_devices(ctx: Any) -> int:
+    """How many devices the program that `ctx` lowers runs on, outside any `shard_map`."""
+    return getattr(ctx.module_context.axis_context, "num_devices", 1)
 
 
 def export_obstacle(ctx: Any) -> str | None:
     """Why a launch cannot be part of the program that `ctx` lowers, if it cannot."""
-    devices = getattr(ctx.module_context.axis_context, "num_devices", 1)
-    if ctx.module_context.lowering_parameters.for_export and devices > 1 and _is_auto(_mesh(ctx.avals_in)):
+    if ctx.module_context.lowering_parameters.for_export and program_devices(ctx) > 1 and _is_auto(_mesh(ctx.avals_in)):
         return "on an Auto mesh a kernel is partitioned by a Python callback, which cannot be saved"
     return None
 
@@ -176,7 +182,7 @@ def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
     return _reshard(on_shards(*_reshard(arrays, axes.operands, placement, mesh)), axes.results, given, mesh)
 
 
-def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: str) -> list[jax.Array]:
+def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: str, devices: int) -> list[jax.Array]:
     """For Auto axes or no mesh, where only the compiler knows the shardings. On one device this is a plain call."""
     axes = call.axes(arrays)
 
@@ -216,4 +222,7 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: 
     inputs, results = (tuple(ArrayMapping(*names) for names in side) for side in (axes.operands, axes.results))
     rule = SdyShardingRule(inputs, results, need_replication_factors=axes.whole())
     whole.def_partition(partition, sharding_rule=rule)
-    return whole(*arrays)
+    if devices == 1:  # The launch is then in the program itself.
+        return whole(*arrays)
+    with set_xla_metadata(jaxkern_digest=digest.of_launch(call)):
+        return whole(*arrays)

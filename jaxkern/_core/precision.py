@@ -24,6 +24,15 @@ def of_product(x: Any, *matrices: Any) -> np.dtype:
     return jnp.dtype(x) if jnp.dtype(x).itemsize == 2 else working(x, *matrices)
 
 
+def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+    """x in the working dtype, with no more mantissa bits than `dtype` has.
+
+    XLA may skip the rounding of a 16-bit result that is cast up at once. It cannot skip this one.
+    """
+    x = x.astype(working(x.dtype))
+    return lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant) if jnp.dtype(dtype).itemsize == 2 else x
+
+
 def max_or_nan(x: jax.Array, axis: int) -> jax.Array:
     """`jnp.max`. On a CPU, that one can miss a NaN in a large array."""
     return jnp.max(x, axis) + jnp.sum(jnp.where(jnp.isnan(x), x, 0), axis)

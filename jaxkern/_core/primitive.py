@@ -161,7 +161,8 @@ def _lower(ctx: Any, *values: Any, call: Call, platform: str, **_: Any) -> Any:
     needs_x64 = call.backend != "interpret" or any(x.dtype.itemsize > 4 for x in (*ctx.avals_in, *ctx.avals_out))
     # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
     with jax.check_tracer_leaks(False), jax.enable_x64(needs_x64 and jax.enable_x64.value):
-        return mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays, platform))(ctx, *values)
+        devices = partition.program_devices(ctx)
+        return mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays, platform, devices))(ctx, *values)
 
 
 ad.primitive_jvps[kernel_p] = _jvp

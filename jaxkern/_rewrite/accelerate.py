@@ -1,6 +1,8 @@
 """`accelerate`."""
 
 import functools
+import sys
+import types
 from collections.abc import Callable
 from typing import Any
 
@@ -11,8 +13,11 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxkern._core import backend, notes
 from jaxkern._gpu import card
-from jaxkern._rewrite import rewrite, tracing
+from jaxkern._rewrite import rewrite, state, tracing
 from jaxkern._rewrite.nodes import Facts
+
+# Has any platform run the rewritten program, with references for the kernels that it cannot run.
+on_any_platform = jax.make_user_context(False)
 
 
 def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
@@ -33,20 +38,54 @@ def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, such as the loss; got {type(fun).__name__}")
+    return Accelerated(fun)
 
-    @functools.wraps(fun, updated=())
-    def accelerated(*args: P.args, **kwargs: P.kwargs) -> R:
+
+class Accelerated:
+    """What `accelerate` returns. Like a function, it can be a method, and can be pickled."""
+
+    __wrapped__: Callable[..., Any]
+
+    def __init__(self, fun: Callable[..., Any]) -> None:
+        functools.update_wrapper(self, fun, updated=())
+        if getattr(fun, "compact", False):  # The mark that `flax.linen.compact` leaves.
+            self.compact = True
+
+    def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Under jit the program may yet be compiled for any platform. Otherwise it runs here and now.
         staged = isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
-        has_no_gpu = backend.requested(None) == "auto" and not card.attached_cards()
-        if not notes.explaining.value and (backend.why_not(None) or (has_no_gpu and not staged)):
-            return fun(*args, **kwargs)
-        transform = functools.partial(
-            _rewritten, staged=staged, only_for_cuda=has_no_gpu and not notes.explaining.value
-        )
-        return tracing.with_state(transform, fun, args, kwargs)
+        must_rewrite = notes.explaining.value or on_any_platform.value
+        only_for_cuda = backend.requested(None) == "auto" and not card.attached_cards() and not must_rewrite
+        if (backend.why_not(None) and not notes.explaining.value) or (only_for_cuda and not staged):
+            return self.__wrapped__(*args, **kwargs)
+        transform = functools.partial(_rewritten, staged=staged, only_for_cuda=only_for_cuda)
+        return state.call(transform, self.__wrapped__, args, kwargs)
 
-    return accelerated
+    def __get__(self, instance: Any, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __repr__(self) -> str:
+        return f"jaxkern.accelerate({self.__wrapped__!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return accelerate, (self._picklable,)
+
+    @functools.cached_property
+    def _picklable(self) -> Callable[..., Any]:
+        """pickle finds a function by its name, which a decorator takes over. A copy is then found through us."""
+        fun = self.__wrapped__
+        if not isinstance(fun, types.FunctionType) or _found_by_name(fun) is not self:
+            return fun
+        copy = types.FunctionType(fun.__code__, fun.__globals__, fun.__name__, fun.__defaults__, fun.__closure__)
+        functools.update_wrapper(copy, fun)
+        del copy.__wrapped__  # type: ignore[attr-defined]
+        copy.__kwdefaults__, copy.__qualname__ = fun.__kwdefaults__, f"{fun.__qualname__}._picklable"
+        return copy
+
+
+def _found_by_name(fun: types.FunctionType) -> Any:
+    module = sys.modules.get(fun.__module__)
+    return functools.reduce(lambda owner, name: getattr(owner, name, None), fun.__qualname__.split("."), module)
 
 
 def _rewritten(thunk: Callable[[], Any], *, staged: bool, only_for_cuda: bool) -> Any:

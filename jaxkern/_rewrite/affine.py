@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._rewrite.algebra import Quantity, RowAlgebra, also_used
-from jaxkern._rewrite.nodes import Mismatch, Value, is_cast, long_axes, unbroadcast, unwidened
+from jaxkern._rewrite.nodes import Mismatch, Value, is_cast, is_narrowing, long_axes, unbroadcast, unwidened
 from jaxkern._rewrite.polynomial import ONE, ZERO, Polynomial
 
 
@@ -48,27 +48,34 @@ class AffineAlgebra(RowAlgebra):
     def foreign(self, source: Value, per_row: bool) -> Polynomial:
         if per_row and source.size > 1:
             raise Mismatch("each row is combined with a number from elsewhere")
-        inner, offset = self._without_offset(source)
+        inner, offset = self._without_offset(source, keeps_rounding=True)
         if inner is source:
             return self.operand(source, per_row=False)
         return self.foreign(_unrepeated(inner), per_row=False) + offset
 
     def argument(self, value: Value, result: Value) -> Polynomial:
         if value not in self.known and self.is_full(value):  # A parameter may be repeated before anything else.
-            inner, offset = self._without_offset(value)
+            inner, offset = self._without_offset(value, keeps_rounding=False)
             return super().argument(inner, result) + offset
         return super().argument(value, result)
 
-    def _without_offset(self, value: Value) -> tuple[Value, float]:
-        """The value before casts and added constants, and the sum of those. The kernel does both itself, in float32."""
-        node = value.node
-        if node and is_cast(node):
-            return self._without_offset(node.inputs[0])
-        for inner, other in (node.inputs, node.inputs[::-1]) if node and node.name == "add" else ():
-            if (number := self.number(other)) is not None and inner.shape == value.shape:
-                inner, offset = self._without_offset(inner)
-                return inner, offset + number
-        return value, 0.0
+    def _without_offset(self, value: Value, *, keeps_rounding: bool) -> tuple[Value, float]:
+        """The value before casts and added constants, and the sum of those. The kernel does both itself, in float32.
+
+        `keeps_rounding` stops at a cast to 16 bits, so that a parameter acts as its 16-bit copy in a frozen model does.
+        """
+        offset = 0.0
+        while (node := value.node) and not (keeps_rounding and is_narrowing(node)):
+            if is_cast(node):
+                value = node.inputs[0]
+                continue
+            for inner, other in (node.inputs, node.inputs[::-1]) if node.name == "add" else ():
+                if (number := self.number(other)) is not None and inner.shape == value.shape:
+                    value, offset = inner, offset + number
+                    break
+            else:
+                break
+        return value, offset
 
     def is_modulated(self, affine: Affine) -> bool:
         """Whether it differs between examples."""
@@ -91,6 +98,8 @@ class AffineAlgebra(RowAlgebra):
         leak: Any = None
         for last in (value for value in reversed(forms) if unwidened(value) is value):
             results = [value for value in forms if forms[value] == forms[last] and value.aval == last.aval]
+            # A result in float32 stands for no copy of it that has been rounded on the way.
+            results = [v for v in results if v.dtype.itemsize == 2 or self.roundings[v] == self.roundings[last]]
             results = [value for value in results if not _derives(value, results)]
             if not (leak := self.leaks(results)):
                 return results, forms[last]

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from jaxkern._rewrite import facts
-from jaxkern._rewrite.nodes import Mismatch, Node, Value, is_cast, is_reshape, long_axes, unbroadcast
+from jaxkern._rewrite.nodes import Mismatch, Node, Value, is_cast, is_narrowing, is_reshape, long_axes, unbroadcast
 from jaxkern._rewrite.polynomial import ZERO, Polynomial, polynomial
 
 _MAX_NODES, _MAX_TERMS = 128, 32  # They bound the work for one array, so that a model's is linear in its layers.
@@ -34,12 +34,14 @@ class RowAlgebra(abc.ABC):
 
     Attributes:
         known: The polynomial of each value that was reached, in the order of the program.
+        roundings: For each of those, the casts to 16 bits that whole rows have been through on the way to it.
         failures: For each node that stopped it, why.
     """
 
     def __init__(self, x: Value, form: Polynomial = X) -> None:
         self.x, self.width, self.rows = x, x.shape[-1], math.prod(x.shape[:-1])
         self.known: dict[Value, Polynomial] = {x: form}
+        self.roundings: dict[Value, frozenset[Node]] = {x: frozenset()}
         self.failures: dict[Node, str] = {}
         self.operands: dict[Quantity, Value] = {}  # Arrays from elsewhere in the program.
         count, seen = itertools.count(), set(x.users)
@@ -53,7 +55,9 @@ class RowAlgebra(abc.ABC):
             except Mismatch as mismatch:
                 self.failures[node] = str(mismatch)
                 continue
-            self.known[node.output] = result
+            own = [node] if is_narrowing(node) and self.is_full(node.output) else []
+            inherited = (self.roundings.get(each, ()) for each in node.inputs if self.is_full(each))
+            self.known[node.output], self.roundings[node.output] = result, frozenset(own).union(*inherited)
             for user in (user for user in node.output.users if user not in seen):
                 seen.add(user)
                 heapq.heappush(pending, (user.position, next(count), user))
@@ -92,6 +96,8 @@ class RowAlgebra(abc.ABC):
             a, b = self.arguments(node)
             if name == "pow" and b.number is None:
                 raise Mismatch("an exponent is not a constant")
+            if name in ("add", "sub") and self._measures_rounding(node, a, b):
+                raise Mismatch("an intermediate is combined with a rounded copy of itself")
             if name == "pow":
                 return self.power(a, b.constant_term)
             return (
@@ -105,6 +111,12 @@ class RowAlgebra(abc.ABC):
         if name == "convert_element_type":
             raise Mismatch(f"an intermediate is cast to {node.output.dtype}")
         raise Mismatch("an intermediate is also returned" if name == "end" else f"{name} is applied to an intermediate")
+
+    def _measures_rounding(self, node: Node, a: Polynomial, b: Polynomial) -> bool:
+        """As `y - y.astype(bfloat16)` does. Polynomials know no rounding, so theirs would cancel."""
+        shared = dict(a.terms).keys() & dict(b.terms).keys()
+        first, second = map(self.roundings.get, node.inputs)
+        return first != second and any(X.quantity in dict(monomial) for monomial in shared)
 
     def summed(self, node: Node) -> Polynomial:
         """For a node that sums along the rows."""

@@ -14,6 +14,7 @@ from jaxkern._core.signature import is_whole
 from jaxkern._gpu import card
 from jaxkern._ops.adam.kernels import Step
 from jaxkern._rewrite import facts, graph, rewrite, sources, tracing
+from jaxkern._rewrite.accelerate import Accelerated
 from jaxkern._rewrite.nodes import Facts, Node, Value
 from jaxkern._rewrite.report import Entry, Report
 
@@ -37,6 +38,9 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, such as a loss or a train step; got {type(fun).__name__}")
+    if isinstance(fun, Accelerated):  # A module that it wraps has to be among the arguments, which are copied.
+        inner, args, kwargs = tracing.unbound(fun.__wrapped__, args, kwargs)
+        fun, args = lambda inner, /, *args, **kwargs: Accelerated(inner)(*args, **kwargs), (inner, *args)
     with notes.explaining(True):
         jaxpr, arrays = tracing.trace_abstractly(fun, args, kwargs)
         known = [Facts(split=facts.splits_last_axis(getattr(x, "sharding", None), x.shape)) for x in arrays]

@@ -2,6 +2,7 @@
 
 Calls of jit are inlined, dead code is gone, constants are folded, each value knows its users, and a call of one
 of our ops is one node. Equal expressions are not merged, for that would change how gradients are rounded.
+Nodes with effects, such as callbacks and the reads and writes of a Ref, all stay, and keep their order.
 """
 
 import functools
@@ -21,7 +22,7 @@ from jaxkern._core import notes
 from jaxkern._core.op import Op, OpWithBackward
 from jaxkern._core.partition import varying_axes
 from jaxkern._core.primitive import kernel_p
-from jaxkern._rewrite import facts, sources
+from jaxkern._rewrite import checkpoints, facts, sources
 from jaxkern._rewrite.nodes import Facts, Mismatch, Node, Recomputed, Value
 
 PLACED = "placed"  # The scope of a kernel that a pattern has put in.
@@ -58,6 +59,8 @@ class Graph:
         self.end = Node(None, "end", None, results, next(self._positions))  # type: ignore[arg-type]
         for value in results:
             value.users[self.end] = None
+        for earlier, later in itertools.pairwise(node for node in self._nodes if node.has_effects):
+            earlier.next_effect, later.previous_effect = later, earlier
         self._prune(self._nodes)
 
     def nodes(self) -> list[Node]:
@@ -65,7 +68,7 @@ class Graph:
         order: dict[Node, None] = {}
         pending = [node for node in reversed(self._nodes) if node.live]
         while pending:
-            missing = [x.node for x in pending[-1].inputs if x.node and x.node not in order]
+            missing = [node for node in pending[-1].predecessors if node not in order]
             if missing:
                 pending += reversed(missing)
             else:
@@ -82,6 +85,7 @@ class Graph:
             raise Mismatch(self.refusal)
         leaves, tree = jax.tree.flatten(inputs)
         self._check_order(leaves, old)
+        _check_annotations(_removed(old, leaves), at)
 
         def typed(*arrays: Any) -> list[jax.Array]:
             results = jax.tree.leaves(function(*jax.tree.unflatten(tree, arrays)))
@@ -123,14 +127,14 @@ class Graph:
     def _add(self, jaxpr: Jaxpr, inputs: Sequence[Value], source: Any = None, position: Any = None) -> list[Value]:
         """Adds the equations. `source` is that of the call, where the jaxpr has no lines of the user's."""
         values = dict(zip(jaxpr.invars, inputs, strict=True))
-        values |= {var: Value(var.aval, constant=x) for var, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
+        values |= {var: _closed_over(var.aval, x) for var, x in zip(jaxpr.constvars, jaxpr.consts, strict=True)}
 
         def read(atom: Any) -> Value:
             return Value(atom.aval, constant=atom.val) if isinstance(atom, Literal) else values[atom]
 
         for eqn in jaxpr.eqns:
             own, arguments = sources.inside(source, eqn.source_info), list(map(read, eqn.invars))
-            call, name = _op_call(eqn), eqn.primitive.name
+            call, name = _op_call(eqn), "remat2" if checkpoints.params(eqn) else eqn.primitive.name
             if call or notes.SCOPE in str(eqn.source_info.name_stack):
                 name = "op" if call else "settled"
             if name == "jit" and (_is_small(eqn) if self.eager else _is_plain(eqn)):
@@ -192,7 +196,7 @@ def run(nodes: Iterable[Node], arrays: dict[Value, Any], calls: dict[Node, Calla
     """
 
     def read(value: Value) -> Any:
-        return arrays.get(value, value.constant)
+        return arrays.get(value, value.closed_over if value.constant is None else value.constant)
 
     for node in nodes:
         names = source_info_util.current_name_stack() + node.source.name_stack
@@ -208,6 +212,33 @@ def rebind(node: Node, inputs: Sequence[Any], params: dict[str, Any]) -> list[An
     primitive = node.eqn.primitive
     results = primitive.bind(*inputs, **primitive.get_bind_params(params))
     return results if primitive.multiple_results else [results]
+
+
+def _closed_over(aval: Any, x: Any) -> Value:
+    is_known = isinstance(aval, jax.core.ShapedArray) and not isinstance(x, jax.core.Tracer)
+    return Value(aval, constant=x) if is_known else Value(aval, closed_over=x)
+
+
+def _removed(old: Sequence[Value], inputs: Sequence[Value]) -> list[Node]:
+    """The nodes that nothing would need once `old` is computed from `inputs` in another way."""
+    removed: dict[Node, None] = {}
+    pending, replaced, kept = [x.node for x in old if x.node], set(old), set(inputs)
+    while pending:
+        node = pending.pop()
+        needed = (x in kept or any(user not in removed for user in x.users) for x in node.outputs if x not in replaced)
+        if node not in removed and not node.has_effects and not any(needed):
+            removed[node] = None
+            pending += [x.node for x in node.inputs if x.node and x.constant is None]
+    return list(removed)
+
+
+def _check_annotations(removed: Iterable[Node], at: Node) -> None:
+    """Raises `Mismatch` if the program asks something of an equation that new ones, annotated as `at`, would lack."""
+    for node in removed:
+        if node.params.get("accuracy") is not None:
+            raise Mismatch(f"{node.name} is asked for an accuracy of its own")
+        if node.eqn.ctx.xla_metadata and node.eqn.ctx.xla_metadata != at.eqn.ctx.xla_metadata:
+            raise Mismatch(f"{node.eqn.primitive.name} has XLA metadata of its own, which would be lost")
 
 
 def _is_plain(eqn: JaxprEqn) -> bool:
@@ -248,7 +279,7 @@ def _postpone(users: Iterable[Node], position: int) -> None:
     while pending:
         if (node := pending.pop()).position < position:
             node.position = position
-            pending += [user for value in node.outputs for user in value.users]
+            pending += node.successors
 
 
 def _fitted(y: jax.Array, aval: Any) -> jax.Array:

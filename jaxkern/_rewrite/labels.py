@@ -83,6 +83,17 @@ def target(value: Value, depth: int = 6) -> Target | None:
     return Target(inner.labels, on, off) if math.isfinite(on - off) else None
 
 
+def nearest_class(labels: jax.Array, width: int, *, by_gather: bool) -> jax.Array:
+    """Each label, or the class nearest to it. `by_gather` lets checkify's index checks see a label that is no class."""
+    if not by_gather:
+        return jnp.clip(labels, 0, min(width - 1, jnp.iinfo(labels.dtype).max))
+    sharding = jax.typeof(labels).sharding
+    at = jnp.arange(width, dtype=jnp.int32).at[labels]
+    return at.get(
+        mode="clip", wrap_negative_indices=False, out_sharding=sharding if sharding.mesh.explicit_axes else None
+    )
+
+
 def equal(a: Value, b: Value) -> bool:
     def flat(value: Value) -> Value:
         return flat(value.node.inputs[0]) if value.node and is_reshape(value.node) else value

@@ -12,7 +12,8 @@ from jax.extend.source_info_util import SourceInfo
 
 from jaxkern._core.notes import Note
 
-FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16, jnp.float64)  # A trip through any other dtype is more than rounding.
+# A trip through a narrower dtype is more than rounding, and float64 asks for more precision than a kernel has.
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
 # These keep the elements and their order, if they keep the size.
 RESHAPES = frozenset({"reshape", "squeeze", "broadcast_in_dim", "copy", "pvary"})
 ELEMENTWISE = frozenset(
@@ -55,6 +56,7 @@ class Value:
     aval: Any
     node: "Node | None" = None
     constant: Any = None  # The array, if it is known. A scalar stands for an array that is the same everywhere.
+    closed_over: Any = None  # What the jaxpr closes over, if that is a Ref or anything else that patterns may not read.
     facts: Facts = dataclasses.field(default=Facts())
     users: "dict[Node, None]" = dataclasses.field(default_factory=dict)  # An ordered set.
     notes: list[Note] = dataclasses.field(default_factory=list)
@@ -80,13 +82,26 @@ class Node:
     """An equation. Its own variables mean nothing here: `inputs` and `outputs` take their place."""
 
     eqn: JaxprEqn
-    name: str  # The primitive's. Or "op" for a call of our own ops, "settled" for their other equations, or "end".
+    name: str  # The primitive's. Or "op" for a call of our ops, "settled" for their other equations, "remat2" for
+    # either of JAX's checkpoints, or "end".
     source: SourceInfo
     inputs: list[Value]
     position: int  # No lower than that of any node that it depends on.
     outputs: list[Value] = dataclasses.field(default_factory=list)
     call: Any = None  # For an op, its `primitive.Call`.
     live: bool = True
+    # The nodes with effects form a chain, in the program's order.
+    previous_effect: "Node | None" = None
+    next_effect: "Node | None" = None
+
+    @property
+    def predecessors(self) -> "list[Node]":
+        """The nodes that must run directly before it."""
+        return [node for node in (*(x.node for x in self.inputs), self.previous_effect) if node]
+
+    @property
+    def successors(self) -> "list[Node]":
+        return [node for node in (*(user for x in self.outputs for user in x.users), self.next_effect) if node]
 
     @property
     def params(self) -> dict[str, Any]:
@@ -117,6 +132,11 @@ def is_cast(node: Node | None) -> bool:
     return node is not None and node.name == "convert_element_type" and {*dtypes_of(node)} <= {*map(jnp.dtype, FLOATS)}
 
 
+def is_narrowing(node: Node | None) -> bool:
+    """Whether it is a cast that rounds."""
+    return node is not None and is_cast(node) and jnp.promote_types(*dtypes_of(node)) != node.output.dtype
+
+
 def dtypes_of(node: Node) -> list[Any]:
     return [value.dtype for value in (*node.inputs, *node.outputs)]
 
@@ -135,7 +155,7 @@ def is_row_reshape(node: Node | None) -> bool:
 
 def unwidened(value: Value) -> Value:
     """The value before any casts that lose nothing."""
-    while (node := value.node) and is_cast(node) and jnp.promote_types(*dtypes_of(node)[:2]) == value.dtype:
+    while (node := value.node) and is_cast(node) and not is_narrowing(node):
         value = node.inputs[0]
     return value
 
@@ -187,7 +207,7 @@ def readers(value: Value) -> Iterator[Node]:
 def is_stored(value: Value) -> bool:
     """Whether the array is in memory whatever reads it, because XLA cannot fuse what makes it into the reader."""
     node = value.node
-    if node and (is_reshape(node) or (node.name == "add" and is_bias_add(node))):
+    if node and (is_reshape(node) or node.name == "stop_gradient" or (node.name == "add" and is_bias_add(node))):
         return is_stored(node.inputs[0])
     return not node or node.name not in {*ELEMENTWISE, *RESHAPES, "slice", "split", "transpose", "concatenate"}
 

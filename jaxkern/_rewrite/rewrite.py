@@ -9,7 +9,7 @@ from jax import export
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jaxkern._core import backend, notes
-from jaxkern._rewrite import facts, graph
+from jaxkern._rewrite import checkpoints, facts, graph, streams
 from jaxkern._rewrite.nodes import Facts, Mismatch, NearMiss, Node, Recomputed, Value
 from jaxkern._rewrite.patterns import (
     activation,
@@ -27,11 +27,13 @@ from jaxkern._rewrite.patterns import (
     siblings,
     skip,
     stacked,
+    wide_softmax,
 )
 
 # Those that find an op in plain jnp come before those that fuse around one.
 FINDERS = (norm, loss, mlp, packed, rope)
-PATTERNS = (*FINDERS, modulation, residual, gate, norm_rope, skip, linear_loss, logits, activation, siblings, stacked)
+_FUSERS = (modulation, residual, gate, norm_rope, skip, linear_loss, logits)
+PATTERNS = (*FINDERS, *_FUSERS, activation, siblings, stacked, wide_softmax)
 _INTERPRETED = 'backend "interpret" cannot run under jax.checkpoint'
 _DIFFERENTIATED = "it is plain jnp that is already differentiated; apply jaxkern.accelerate to the loss, before grad"
 
@@ -50,7 +52,7 @@ def apply(program: graph.Graph, patterns: Sequence[Any]) -> None:
             try:
                 if node.live:
                     pattern.rewrite(program, node)
-            except Mismatch:
+            except (Mismatch, RecursionError):  # No op is spelled as a chain of a thousand steps.
                 pass
             except NearMiss as miss:
                 (op, reason), is_differentiated = miss.args, "jvp(" in str(node.source.name_stack)
@@ -71,7 +73,7 @@ def rewritten(
     calls = {node: call for node in nodes if (call := _with_new_bodies(node, eager, recomputed))}
 
     def run(*arrays: Any) -> list[Any]:
-        read = graph.run(nodes, dict(zip(program.inputs, arrays, strict=True)), calls)
+        read = graph.run(nodes, dict(zip(program.inputs, arrays, strict=True)), calls | streams.calls(nodes))
         return list(map(read, program.end.inputs))
 
     return run if program.changed or calls or notes.explaining.value else None
@@ -84,6 +86,8 @@ def bodies(node: Node, *, eager: bool = False) -> dict[str, list[tuple[Jaxpr, li
     new argument would have it compiled anew.
     """
     name, params = node.eqn.primitive.name, node.params
+    if checkpoint := checkpoints.params(node.eqn):
+        name, params = "remat2", checkpoint
 
     def body(jaxpr: Jaxpr, fixed: Sequence[Value]) -> tuple[Jaxpr, list[Facts]]:
         """`fixed` are its first arguments. The others change from one call to the next."""
@@ -107,7 +111,7 @@ def bodies(node: Node, *, eager: bool = False) -> dict[str, list[tuple[Jaxpr, li
 
 def _with_new_bodies(node: Node, eager: bool, recomputed: Recomputed) -> Callable[..., list[Any]] | None:
     """What evaluates a node with the jaxprs inside it rewritten, or None if they stay as they are."""
-    params = dict(node.params)
+    params = dict(checkpoints.params(node.eqn) or node.params)
     if node.name == "remat2":
         saves = params["policy"] not in (None, jax.checkpoint_policies.nothing_saveable)
         recomputed = max(recomputed, Recomputed.BY_POLICY if saves else Recomputed.ALL)
@@ -127,6 +131,7 @@ def _with_new_bodies(node: Node, eager: bool, recomputed: Recomputed) -> Callabl
         if any(new):
             jaxprs = tuple(jaxpr or old for jaxpr, (old, _) in zip(new, each, strict=True))
             params[key] = jaxprs if node.name == "cond" else jaxprs[0]
+            params = checkpoints.equation_params(node.eqn, params) if node.name == "remat2" else params
             return lambda *arrays: graph.rebind(node, arrays, params)
     return None
 

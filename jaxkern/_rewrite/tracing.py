@@ -1,4 +1,4 @@
-"""Traces a function of any arguments, such as static ones and modules with state."""
+"""Traces a function of any arguments, static ones too."""
 
 import functools
 import sys
@@ -9,8 +9,6 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 from jax.extend.core import Jaxpr
-
-_TAG = "jaxkern.accelerate"
 
 
 class Traced(NamedTuple):
@@ -45,37 +43,9 @@ def trace(thunk: Callable[[], Any], *, eager: bool) -> Traced:
     return Traced(jaxpr, list(traced.values()), results)
 
 
-def with_state(transform: Callable[[Callable[[], Any]], Any], fun: Callable[..., Any], args: Any, kwargs: Any) -> Any:
-    """`transform(lambda: fun(*args, **kwargs))`, where `fun` may change the nnx objects that it is or is given."""
-    fun, args, kwargs = _unbound(fun, args, kwargs)
-    if not (nnx := sys.modules.get("flax.nnx")):
-        return transform(lambda: fun(*args, **kwargs))
-
-    def objects(tree: Any) -> list[Any]:
-        return [x for x in jax.tree.leaves(tree, is_leaf=nnx.graph.is_graph_node) if nnx.graph.is_graph_node(x)]
-
-    def on_copies() -> Any:
-        fun, args, kwargs = copies = nnx.from_tree(frozen, ctxtag=_TAG, is_inner=True)
-        before = [(each, *jax.tree.flatten(nnx.split(each))) for each in objects(copies)]
-        result = fun(*args, **kwargs)
-        # One that is only read may belong to an outer trace, which flax would not let us write to.
-        changed = [each for each, leaves, tree in before if _differs(nnx.split(each), leaves, tree)]
-        return nnx.to_tree((changed, result), ctxtag=_TAG)
-
-    try:
-        if not objects((fun, args, kwargs)):
-            return transform(lambda: fun(*args, **kwargs))
-        with nnx.update_context(_TAG):
-            frozen = nnx.to_tree((fun, args, kwargs), ctxtag=_TAG)
-            return nnx.from_tree(transform(on_copies), ctxtag=_TAG, is_inner=False)[1]
-    except sys.modules["flax.errors"].TraceContextError as error:
-        error.add_note("jaxkern.accelerate traces its function: pass a module that changes as an argument of it.")
-        raise
-
-
 def trace_abstractly(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[Jaxpr, list[Any]]:
     """The jaxpr of a call on copies of its arguments, and the arrays and `ShapeDtypeStruct`s among those."""
-    fun, args, kwargs = _unbound(fun, args, kwargs)
+    fun, args, kwargs = unbound(fun, args, kwargs)
     nnx = sys.modules.get("flax.nnx")
     leaves, tree = jax.tree.flatten(nnx.to_tree((fun, args, kwargs)) if nnx else (fun, args, kwargs))
     arrays = {i: x for i, x in enumerate(leaves) if isinstance(x, jax.Array | np.ndarray | jax.ShapeDtypeStruct)}
@@ -90,13 +60,8 @@ def trace_abstractly(fun: Callable[..., Any], args: Any, kwargs: Any) -> tuple[J
     return jax.make_jaxpr(flat)(*arrays.values()), list(arrays.values())
 
 
-def _differs(state: Any, old_leaves: list[Any], old_tree: Any) -> bool:
-    leaves, tree = jax.tree.flatten(state)
-    return tree != old_tree or any(new is not old for new, old in zip(leaves, old_leaves, strict=True))
-
-
-def _unbound(fun: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
+def unbound(fun: Any, args: Any, kwargs: Any) -> tuple[Any, Any, Any]:
     """What a method or a partial is bound to may have state, so it has to be among the arguments."""
     if type(fun) is functools.partial:
-        return _unbound(fun.func, (*fun.args, *args), fun.keywords | kwargs)
+        return unbound(fun.func, (*fun.args, *args), fun.keywords | kwargs)
     return (fun.__func__, (fun.__self__, *args), kwargs) if isinstance(fun, types.MethodType) else (fun, args, kwargs)

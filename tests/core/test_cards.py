@@ -83,6 +83,20 @@ def test_a_card_before_ampere_takes_the_reference(attach):
         kernels("mosaic")
 
 
+@pytest.mark.parametrize(
+    ("cards", "cause"),
+    [([KNOWN["8.0"], Card()], "this one has 8.0 and 9.0"), ([Card()] * 9, "at most 8 GPUs in a process")],
+    ids=["unlike", "nine"],
+)
+def test_more_than_mosaic_can_serve_takes_the_reference(attach, cards, cause):
+    attach(*cards)
+    assert not kernels() and cause in reason()
+    with pytest.raises(ValueError, match="CUDA_VISIBLE_DEVICES"):
+        kernels("mosaic")
+    attach(*cards[1:])
+    assert kernels()
+
+
 def test_an_unknown_card_takes_the_reference_unless_told_otherwise(attach):
     attach(Card.of("Future", "13.0", 200, 227 * KB))
     assert not kernels() and "Future has compute capability 13.0" in reason()
@@ -111,7 +125,7 @@ def test_a_bad_capability_is_named(monkeypatch, value):
         ([KNOWN["8.9"]], "8.0", ("8.0", 128, 99 * KB, 1)),
         ([Card.of("H20", "9.0", 78, 227 * KB)], "9.0", ("9.0", 78, 227 * KB, 8)),
         ([KNOWN["8.6"]], "10.0", ("10.0", 148, 227 * KB, 8)),
-        ([KNOWN["8.9"], KNOWN["8.0"]], "", ("8.0", 108, 99 * KB, 1)),
+        ([Card(), Card.of("H20", "9.0", 78, 227 * KB)], "", ("9.0", 132, 227 * KB, 8)),
     ],
 )
 def test_a_launch_fits_every_card_that_can_run_it(attach, monkeypatch, attached, named, limits):

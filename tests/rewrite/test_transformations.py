@@ -2,7 +2,9 @@
 
 import dataclasses
 import functools
+import pickle
 
+import cloudpickle
 import equinox as eqx
 import flax.errors
 import flax.linen as nn
@@ -78,6 +80,28 @@ def test_under_a_transformation(name):
     assert kernels(fast, *ARGS) == ALL
     values_and_gradients = (jax.jit(jax.value_and_grad(lambda *a, f=f: f(*a).sum(), (0, 1, 2))) for f in (fast, plain))
     assert_agree(*(each(*ARGS) for each in values_and_gradients), 1e-5)
+
+
+@pytest.mark.parametrize("name", ["checkpoint with a policy", "scan of a checkpoint"])
+def test_jaxs_next_checkpoint(name):
+    jax.config.update("jax_remat3", True)
+    try:
+        assert_accelerates(TRANSFORMATIONS[name](model), *ARGS, finds=ALL)
+    finally:
+        jax.config.update("jax_remat3", False)
+
+
+@jk.accelerate
+def decorated(x, *, scale=SCALE):
+    return norm(x, scale)
+
+
+@pytest.mark.parametrize("library", [pickle, cloudpickle])
+@pytest.mark.parametrize("fast", [jk.accelerate(functools.partial(norm, scale=SCALE)), decorated], ids=["call", "@"])
+def test_it_can_be_pickled(library, fast):
+    copy = library.loads(library.dumps(fast))
+    assert kernels(copy, X) == NORM
+    assert_agree(copy(X), norm(X, SCALE), 1e-6)
 
 
 def test_every_kernel_runs(kernel):

@@ -135,26 +135,27 @@ def sweep(rows_of: RowsOf, size: int, operands: Operands, weights: jax.Array | N
     return results, None if sums is None else Operands(dx, sums[0], sums[1], None, None)
 
 
+def masked(losses: jax.Array, weights: jax.Array) -> jax.Array:
+    """With zero for each loss that is not finite and has no weight."""
+    return jnp.where((weights == 0) & ~jnp.isfinite(losses), 0, losses)
+
+
 @functools.partial(jax.custom_jvp, nondiff_argnames=("rows_of", "size"))
 def weighted_sum(rows_of: RowsOf, size: int, operands: Operands, weights: jax.Array) -> tuple[jax.Array, Any]:
     """The sum of the weighted losses, and each row's argmax. Its gradient takes no second product for the logits."""
     (losses, argmax), _ = sweep(rows_of, size, operands)
-    return jnp.sum(losses * weights), argmax
+    return jnp.sum(masked(losses, weights) * weights), argmax
 
 
 def _weighted_sum_jvp(rows_of: RowsOf, size: int, primals: Any, tangents: Any) -> Any:
     operands, weights = primals
-    # Any loss scale comes only afterwards, so in float16 small weights would make the gradient underflow.
-    # A power of two brings the largest near 1, and costs no rounding.
-    largest = lax.stop_gradient(jnp.max(jnp.abs(weights)))
-    scale = jnp.ldexp(jnp.ones_like(largest), jnp.clip(jnp.frexp(largest)[1], -100, 100))
-    (losses, argmax), gradients = sweep(rows_of, size, operands, weights / scale)
-    terms = [(gradient, tangent, scale) for gradient, tangent in zip(gradients[:3], tangents[0][:3], strict=True)]
+    (losses, argmax), gradients = sweep(rows_of, size, operands, weights)
+    losses = masked(losses, weights)
     total = jnp.sum(losses * weights)
     change = jnp.zeros_like(total)
-    for gradient, tangent, factor in [*terms, (losses, tangents[1], jnp.ones_like(scale))]:
+    for gradient, tangent in [*zip(gradients[:3], tangents[0][:3], strict=True), (losses, tangents[1])]:
         if tangent is not None and not isinstance(tangent, SymbolicZero):
-            change += factor * jnp.sum(gradient.astype(total.dtype) * tangent.astype(total.dtype))
+            change += jnp.sum(gradient.astype(total.dtype) * tangent.astype(total.dtype))
     no_change = jax.tree.map(lambda each: SymbolicZero(jax.typeof(each).to_tangent_aval()), argmax)
     return (total, argmax), (change, no_change)
 

@@ -22,6 +22,7 @@ from jaxkern._ops.linear_loss.chunks import Operands
 from jaxkern._ops.linear_loss.reference import Options
 from jaxkern._ops.softmax import softcap
 from jaxkern._ops.softmax.loss_kernels import LOGITS
+from jaxkern._ops.softmax.reference import GAP_SCALE
 
 
 class Shifted(NamedTuple):
@@ -32,12 +33,13 @@ class Shifted(NamedTuple):
 
 
 class Exponentiated(NamedTuple):
-    """All but `logit_sum` leave the label out."""
+    """`values`, `others`, `largest` and `argmax` leave the label out."""
 
     values: Any  # exp(logit - shift), times the soft cap's slope.
     others: Any  # The sum of exp(logit - shift).
     largest: Any  # Before the soft cap.
-    logit_sum: Any = None
+    label_logit: Any  # Before the soft cap, or zero for a label that is no class.
+    gaps: Any = None  # The sum of (logit - shift) * GAP_SCALE.
     argmax: Any = None
 
 
@@ -56,7 +58,7 @@ def axes(options: Options) -> Operands:
 
 @dataclasses.dataclass(frozen=True)
 class LabelLogits(Kernel):
-    """Returns each label's logit before the soft cap, or zero for a label that is no class."""
+    """Estimates `Exponentiated.label_logit`. It sums in another order than a matmul, so it may round otherwise."""
 
     options: Options
     listed = False
@@ -66,8 +68,7 @@ class LabelLogits(Kernel):
 
     def reference(self, operands: Operands) -> jax.Array:
         # XLA shares this product with that of `Exponentials`. A gather from split classes would exchange whole rows.
-        logits = self.options.logits(operands, jnp.float32)
-        return jnp.sum(jnp.where(_is_label(operands.labels, operands.classes), logits, 0), axis=-1)
+        return _at_labels(self.options.logits(operands), operands)
 
     def launch(self, target: Target, operands: Operands) -> jax.Array:
         x, matrix, bias, labels, classes = operands
@@ -88,11 +89,11 @@ class Exponentials(Kernel):
     in_place = True
 
     def signature_for(self, operands: Shifted) -> Signature:
-        return Signature(Shifted(axes(self.options), "*rows", LOGITS, "*rows"), Exponentiated(LOGITS, *["*rows"] * 4))
+        return Signature(Shifted(axes(self.options), "*rows", LOGITS, "*rows"), Exponentiated(LOGITS, *["*rows"] * 5))
 
     def reference(self, shifted: Shifted) -> Exponentiated:
         operands, loss = shifted.operands, self.options.loss
-        logits = self.options.logits(operands, jnp.float32)
+        logits = self.options.logits(operands)
         classes, capped = lax.broadcast_to_rank(operands.classes, logits.ndim), loss.capped(logits)
 
         def others(each: jax.Array) -> jax.Array:
@@ -100,12 +101,14 @@ class Exponentials(Kernel):
             return loss.without_padding(kept, classes, -jnp.inf)
 
         values = jnp.exp(others(capped) - shifted.shift[..., None])
+        gaps = loss.without_padding((logits - shifted.shift[..., None]) * GAP_SCALE, classes, 0.0)
         argmax = self.options.argmax_of(others(logits), operands.classes)
         return Exponentiated(
             values=(values * loss.slope(capped)).astype(operands.x.dtype),
             others=jnp.sum(values, axis=-1),
             largest=lax.stop_gradient(precision.max_or_nan(others(logits), -1)),
-            logit_sum=jnp.sum(logits, axis=-1) if loss.label_smoothing else None,
+            label_logit=_at_labels(logits, operands),
+            gaps=jnp.sum(gaps, axis=-1) if loss.label_smoothing else None,
             argmax=None if argmax is None else argmax + jnp.min(operands.classes),
         )
 
@@ -129,8 +132,8 @@ class Exponentials(Kernel):
         largest, argmax = lax.pmax(own, over.largest), results.argmax
         if argmax is not None:
             argmax = lax.pmin(jnp.where(own == largest, argmax, jnp.iinfo(jnp.int32).max), over.argmax)
-        others, logit_sum = lax.psum((results.others, results.logit_sum), over.others)
-        return Exponentiated(results.values, others, largest, logit_sum, argmax)
+        others, label_logit, gaps = lax.psum((results.others, results.label_logit, results.gaps), over.others)
+        return Exponentiated(results.values, others, largest, label_logit, gaps, argmax)
 
 
 class SetLabels(Kernel):
@@ -156,15 +159,20 @@ def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted
     real_columns = jnp.clip((loss.padding_from or jnp.iinfo(jnp.int32).max) - classes[0], 0, len(classes))
 
     def formula(products: list[jax.Array], columns: jax.Array, given: Inputs) -> Outputs:
-        logits = products[0] if bias is None else products[0] + given.per_column
+        # Rounded as cuBLAS would store them, so that a model has the same loss whether or not its logits exist.
+        logits = products[0].astype(x.dtype).astype(jnp.float32)
+        logits = logits if bias is None else logits + given.per_column
         shift, label, limit = given.per_row
-        dropped = (columns == label) | (columns >= limit) if is_padded else columns == label
+        is_label = columns == label
+        dropped = is_label | (columns >= limit) if is_padded else is_label
         others = jnp.where(dropped, -jnp.inf, logits)
-        capped, slope = softcap.of_product(others, loss.softcap, x.dtype)
+        capped, slope = softcap.with_slope(others, loss.softcap, x.dtype)
         values = jnp.exp(capped - shift) if slope is None else jnp.where(dropped, 0.0, jnp.exp(capped - shift))
+        gaps = (logits - shift) * GAP_SCALE if loss.label_smoothing else None
+        gaps = jnp.where(columns >= limit, 0.0, gaps) if is_padded and gaps is not None else gaps
         return Outputs(
             elements=values if slope is None else values * slope,
-            row_sums=(values, logits if loss.label_smoothing else None),
+            row_sums=(values, jnp.where(is_label, logits, 0.0), gaps),
             largest=others,
             first_largest=others if options.argmax else None,
         )
@@ -181,10 +189,14 @@ def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted
         name="linear_cross_entropy",
         update=Update(shifted.stale, shifted.redo),
     )
-    (others, logit_sum), first = outputs.row_sums, outputs.first_largest
+    (others, label_logit, gaps), first = outputs.row_sums, outputs.first_largest
     return Exponentiated(
-        outputs.elements, others, outputs.largest, logit_sum, None if first is None else first + classes[0]
+        outputs.elements, others, outputs.largest, label_logit, gaps, None if first is None else first + classes[0]
     )
+
+
+def _at_labels(logits: jax.Array, operands: Operands) -> jax.Array:
+    return jnp.sum(jnp.where(_is_label(operands.labels, operands.classes), logits, 0), axis=-1)
 
 
 def _is_label(labels: jax.Array, classes: jax.Array) -> jax.Array:

@@ -13,12 +13,12 @@ from jaxkern._core.backend import Backend, why_not
 from jaxkern._core.op import Composite
 from jaxkern._core.signature import Signature
 from jaxkern._engines.products import plan
-from jaxkern._ops.linear_loss import kernels, plans
+from jaxkern._ops.linear_loss import gradients, kernels, plans
 from jaxkern._ops.linear_loss.chunks import Operands
 from jaxkern._ops.linear_loss.reference import Options, Results
 from jaxkern._ops.softmax import reference as softmax
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
-from jaxkern._ops.softmax.reference import IGNORED, Statistics
+from jaxkern._ops.softmax.reference import GAP_SCALE, IGNORED, Statistics
 
 NAME = "linear_cross_entropy"
 # bfloat16 and float32 reach e ** 88. This leaves room for sums over the classes, and for cotangents far from 1.
@@ -75,20 +75,21 @@ class Composed(LinearLoss):
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Results, Any]:
         x, matrix = operands.x, operands.matrix.astype(operands.x.dtype)
-        logits = self.options.logits(operands)
-        argmax = self.options.argmax_of(logits, operands.classes)
+        given = self.options.loss_operands(operands)
+        argmax = self.options.argmax_of(given.biased_logits(), operands.classes) if self.options.argmax else None
         if argmax is not None:  # XLA would copy the logits, unless it sees that this read comes before their reuse.
-            logits, argmax = lax.optimization_barrier((logits, argmax))
-        statistics, saved = self.loss.forward(backend, softmax.Operands(logits, *operands[3:]), differentiated)
+            logits, argmax = lax.optimization_barrier((given.logits, argmax))
+            given = given._replace(logits=logits)
+        statistics, saved = self.loss.forward(backend, given, differentiated)
         return Results(statistics, argmax), (x, matrix, saved)
 
     def backward(self, backend: Backend, saved: Any, cotangents: Results, dtypes: Operands) -> Operands:
         (x, matrix, of_loss), transposed = saved, self.options.transposed
-        dlogits = self.loss.backward(backend, of_loss, cotangents.statistics, None).logits
+        dlogits, _, _, dbias = self.loss.backward(backend, of_loss, cotangents.statistics, None)
         return Operands(
-            matrix=dot.matrix_cotangent(x, dlogits, transposed=transposed, dtype=_sum_dtype(x, dtypes)),
+            matrix=dot.matrix_cotangent(x, dlogits, transposed=transposed, dtype=gradients.sum_dtype(dtypes)),
             x=dot.project(dlogits, matrix, transposed=not transposed),
-            bias=None if dtypes.bias is None else jnp.sum(dlogits, tuple(range(x.ndim - 1)), jnp.float32),
+            bias=dbias,
             labels=None,
             classes=None,
         )
@@ -97,7 +98,6 @@ class Composed(LinearLoss):
 class Fused(LinearLoss):
     """Stores `exp(logit - shift)`, which is each row's gradient but for a factor and the label's entry.
 
-    The factor goes onto x and onto its gradient, so nothing but the products reads the stored array.
     The shift is the label's logit, which is cheap to know beforehand. A second launch redoes the rows for which that
     is too far from the largest logit; it usually has none.
     """
@@ -117,60 +117,44 @@ class Fused(LinearLoss):
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Results, Any]:
         operands, loss = operands._replace(matrix=operands.matrix.astype(operands.x.dtype)), self.options.loss
         labels, ignored = operands.labels, operands.labels == IGNORED
-        label_logits = kernels.LabelLogits(self.options)(backend, operands)
-        picked = loss.capped(label_logits)
-        shift = lax.stop_gradient(jnp.where(jnp.isfinite(picked), picked, 0))
+        estimate = lax.stop_gradient(loss.capped(kernels.LabelLogits(self.options)(backend, operands)))
+        shift = jnp.where(jnp.isfinite(estimate), estimate, 0)
         shifted = kernels.Shifted(operands, jnp.where(ignored, _NOTHING, shift))
         first = kernels.Exponentials(self.options)(backend, shifted)
 
-        largest = lax.stop_gradient(loss.capped(first.largest))
-        far = ((largest - shift > _MAX_DISTANCE) | ~jnp.isfinite(picked)) & jnp.isfinite(largest) & ~ignored
+        picked = loss.capped(first.label_logit)
+        largest = lax.stop_gradient(jnp.maximum(loss.capped(first.largest), picked))
+        far = (jnp.abs(largest - shift) > _MAX_DISTANCE) & jnp.isfinite(largest) & ~ignored
         shift = jnp.where(far, largest, shift)
         shifted = kernels.Shifted(operands, jnp.where(ignored, _NOTHING, shift), lax.stop_gradient(first.values), far)
         second = kernels.Exponentials(self.options, listed=False)(backend, shifted)
 
         own, argmax = jnp.exp(picked - shift), first.argmax
-        total = own + jnp.where(far, second.others, first.others)
-        logit_sum = None if first.logit_sum is None else jnp.where(ignored, 0, first.logit_sum)
+        statistics = Statistics(shift, own + jnp.where(far, second.others, first.others), picked)
+        if first.gaps is not None:
+            gaps = jnp.where(ignored, 0, jnp.where(far, second.gaps, first.gaps))
+            terms = jnp.full_like(gaps, loss.padding_from or operands.classes.size)
+            statistics = statistics._replace(gaps=gaps, terms=terms)
         if argmax is not None:
-            argmax = jnp.where(_label_wins(label_logits, labels, first), labels, argmax)
-        saved = operands._replace(bias=None), second.values, own, total, loss.slope(picked)
-        return Results(Statistics(shift, total, picked, logit_sum), argmax), saved
+            argmax = jnp.where(_label_wins(first.label_logit, labels, first), labels, argmax)
+        # Only the matrix's gradient reads x.
+        kept = operands._replace(x=operands.x if differentiated and differentiated.matrix else None, bias=None)
+        return Results(statistics, argmax), (kept, second.values, own, statistics.total, loss.slope(picked))
 
     def backward(self, backend: Backend, saved: Any, cotangents: Results, dtypes: Operands) -> Operands:
-        (x, matrix, _, labels, classes), values, own, total, slope = saved
-        transposed, rows, given = self.options.transposed, tuple(range(x.ndim - 1)), cotangents.statistics
-        dtotal, dpicked, dlogit_sum = (
-            jnp.where(labels == IGNORED, 0, jnp.zeros_like(total) if each is None else each) for each in given[1:]
+        (operands, values, own, total, slope), given = saved, cotangents.statistics
+        dtotal, dpicked, dgaps = (
+            jnp.where(operands.labels == IGNORED, 0, jnp.zeros_like(total) if each is None else each)
+            for each in (given.total, given.picked, given.gaps)
         )
-        entries, factor = _factored((dtotal * own + dpicked) * slope, dtotal, (own - total) * slope, total, x.dtype)
-        values = kernels.SetLabels()(backend, kernels.Entries(values, labels, entries, classes))
-        dx = dot.project(values, matrix, transposed=not transposed, dtype=jnp.float32) * factor[..., None]
-
-        if given.logit_sum is not None:  # Smoothing adds one number to a whole row of the logits' gradient.
-            dx += dlogit_sum[..., None] * lax.broadcast_to_rank(
-                jnp.sum(matrix, int(not transposed), jnp.float32), x.ndim
-            )
-
-        def summed(left: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
-            """The cotangent of a matrix that `left` meets."""
-            scaled = (left * factor[..., None]).astype(x.dtype)
-            if given.logit_sum is None:
-                return dot.matrix_cotangent(scaled, values, transposed=transposed, dtype=dtype)
-            smoothing = jnp.expand_dims(jnp.sum(left * dlogit_sum[..., None], rows), int(not transposed))
-            return dot.matrix_cotangent(scaled, values, transposed=transposed, dtype=jnp.float32) + smoothing
-
-        wide, axis = x.astype(jnp.float32), int(transposed)
-        if dtypes.bias is None:
-            return Operands(dx, summed(wide, _sum_dtype(x, dtypes)), None, None, None)
-        # The bias is a row of the matrix that meets ones in x, so the same product can give its gradient.
-        # That would move the boundaries between devices, if they split the rows of the matrix.
-        ones = jnp.stack([jnp.ones_like(factor)] * plan.ALIGNMENT, axis=-1)
-        if partition.device_count(x) > 1:
-            dmatrix, dbias = summed(wide, _sum_dtype(x, dtypes)), summed(ones)
-        else:
-            dmatrix, dbias = jnp.split(summed(jnp.concatenate([wide, ones], axis=-1)), [x.shape[-1]], axis)
-        return Operands(dx, dmatrix, lax.index_in_dim(dbias, 0, axis, keepdims=False), None, None)
+        dlogits = gradients.LogitsCotangent(
+            values=values,
+            total=total,
+            factor=dtotal,
+            at_label=(dtotal * own + dpicked) * slope,
+            offset=None if given.gaps is None else dgaps * GAP_SCALE,
+        )
+        return gradients.of_operands(backend, self.options.transposed, dtypes, operands, dlogits)
 
 
 def _label_wins(logits: jax.Array, labels: jax.Array, others: kernels.Exponentiated) -> jax.Array:
@@ -178,23 +162,3 @@ def _label_wins(logits: jax.Array, labels: jax.Array, others: kernels.Exponentia
     is_nan, other_is_nan = jnp.isnan(logits), jnp.isnan(others.largest)
     ties = (logits == others.largest) | (is_nan & other_is_nan)
     return (labels >= 0) & jnp.where(ties, labels < others.argmax, is_nan | (logits > others.largest))
-
-
-def _factored(dlabel: Any, dtotal: Any, usual: Any, total: Any, dtype: Any) -> tuple[jax.Array, jax.Array]:
-    """The label's entry in `dtype`, and the factor that turns it into `dlabel` and the other entries into theirs.
-
-    `usual` is the entry under a plain loss. It stands for 0 / 0, which keeps a second derivative right there.
-    """
-    # If the total has no cotangent, the factor must carry the label's, and be too small to show in the other entries.
-    least = lax.stop_gradient(jnp.abs(dlabel) * 2.0**-24 / total)
-    factor = jnp.where(jnp.abs(dtotal) < least, least, dtotal)
-    entries = jnp.where(factor == 0, usual, dlabel / jnp.where(factor == 0, 1, factor))
-    # The label's entry is the largest, so its rounding error goes into the factor, which spreads it over the others.
-    info = jnp.finfo(dtype)
-    rounded = lax.reduce_precision(entries, info.nexp, info.nmant)
-    correction = jnp.where(rounded == 0, 1, entries / jnp.where(rounded == 0, 1, rounded))
-    return entries.astype(dtype), factor * lax.stop_gradient(correction)
-
-
-def _sum_dtype(x: jax.Array, dtypes: Operands) -> Any:
-    return jnp.float32 if dtypes.matrix == jnp.float32 else x.dtype

@@ -15,7 +15,7 @@ from jaxkern._core import checks, dot, precision
 from jaxkern._ops.linear_loss import chunks
 from jaxkern._ops.linear_loss.chunks import Operands, Rows
 from jaxkern._ops.softmax import reference as softmax
-from jaxkern._ops.softmax.reference import IGNORED, Loss
+from jaxkern._ops.softmax.reference import IGNORED, INVALID, Loss
 
 _REDUCTIONS = ("none", "sum", "mean")
 
@@ -33,9 +33,13 @@ class Options:
     transposed: bool
     argmax: bool
 
-    def logits(self, operands: Operands, dtype: Any = None) -> jax.Array:
-        x, matrix = operands.x, operands.matrix.astype(operands.x.dtype)
-        return dot.add_bias(dot.project(x, matrix, transposed=self.transposed, dtype=dtype), operands.bias)
+    def loss_operands(self, operands: Operands) -> softmax.Operands:
+        """Those of the plain loss. The matmul's result has x's dtype, and the loss adds the bias to it in float32."""
+        logits = dot.project(operands.x, operands.matrix.astype(operands.x.dtype), transposed=self.transposed)
+        return softmax.Operands(logits, operands.labels, operands.classes, operands.bias)
+
+    def logits(self, operands: Operands) -> jax.Array:
+        return self.loss_operands(operands).biased_logits()
 
     def argmax_of(self, logits: jax.Array, classes: jax.Array) -> jax.Array | None:
         """Before any soft cap, which keeps the order but can round unequal logits to equal ones."""
@@ -45,9 +49,8 @@ class Options:
         return precision.argmax(real)
 
     def results(self, operands: Operands) -> Results:
-        logits = self.logits(operands)
-        statistics = self.loss.statistics(softmax.Operands(logits, operands.labels, operands.classes))
-        return Results(statistics, self.argmax_of(logits, operands.classes))
+        given = self.loss_operands(operands)
+        return Results(self.loss.statistics(given), self.argmax_of(given.biased_logits(), operands.classes))
 
     def rows(self, operands: Operands, results: Results | None = None) -> Rows:
         statistics, argmax = results or self.results(operands)
@@ -67,15 +70,30 @@ class Reduction:
         """The op's result. `in_chunks` is `chunks.checkpointed`, or takes its place."""
         dtype, counted = precision.working(operands.x.dtype), operands.labels != IGNORED
         weights = counted.astype(dtype) if self.weights is None else jnp.where(counted, self.weights.astype(dtype), 0)
+        operands = self._masked(operands, weights == 0)
         if self.kind == "mean":
             total = jnp.sum(weights)
             weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
-        if self.chunk_size and self.kind != "none":
+        # `weighted_sum` takes the gradient before any loss scale is known, and without one float16 would underflow.
+        if self.chunk_size and self.kind != "none" and operands.x.dtype != jnp.float16:
             loss, argmax = chunks.weighted_sum(rows_of, self.chunk_size, operands, weights)
         else:
             losses, argmax = in_chunks(rows_of, self.chunk_size, operands) if self.chunk_size else rows_of(operands)
-            loss = losses * weights if self.kind == "none" else jnp.sum(losses * weights)
+            losses = chunks.masked(losses, weights) * weights
+            loss = losses if self.kind == "none" else jnp.sum(losses)
         return loss if argmax is None else (loss, argmax.astype(int))
+
+    def _masked(self, operands: Operands, unused: jax.Array) -> Operands:
+        """With nothing in the unused rows that would give NaN when it is multiplied by zero.
+
+        A row whose weight is the float zero keeps its loss where it has one, as that is the derivative by the weight.
+        """
+        x, labels = operands.x, operands.labels
+        is_float = self.weights is not None and jnp.issubdtype(self.weights.dtype, jnp.floating)
+        return operands._replace(
+            x=jnp.where(unused[..., None] & ~jnp.isfinite(x), 0, x),
+            labels=jnp.where(unused & (labels == INVALID) if is_float else unused, IGNORED, labels),
+        )
 
 
 def checked(

@@ -29,7 +29,7 @@ _READ = {
 _NO_EFFECT = {"flash_rotary", "indexer_rope_interleave", "no_rope_layer_interval", "ignore_keys_at_rope_validation"}
 _NO_EFFECT_AT = {
     **dict.fromkeys(("rotary", "use_rope", "use_rotary_embedding"), True),
-    **dict.fromkeys(("alibi", "use_dynamic_ntk", "rope_traditional"), False),
+    **dict.fromkeys(("alibi", "use_dynamic_ntk", "rope_traditional", "use_mrope", "use_xdrope"), False),
     **dict.fromkeys(("rope_ratio", "rotary_scaling_factor"), 1),
 }
 # Keys inside the scaling that transformers does not use for the rotation either.
@@ -135,6 +135,10 @@ def _text_model(config: Any) -> dict[str, Any]:
 
 
 def _check_keys(model: dict[str, Any], model_type: Any) -> None:
+    if model_type in model_types.NO_ROPE:
+        raise ValueError(
+            f"model_type {model_type!r} does not use RoPE, whatever its config says; leave the heads unrotated"
+        )
     if model.get("alibi"):
         raise ValueError("config has alibi=true, so the model does not use RoPE")
     kind = model.get("position_embedding_type", "rope")

@@ -44,6 +44,8 @@ NEED_FRACTION = {
     *("qwen3_next", "qwen3_5_text", "qwen3_5_moe_text", "bamba", "recurrent_gemma", "glm4v_moe_text"),
     *("mimo_v2_flash", "moonshine", "moonshine_streaming", "glmasr_encoder"),
 }
+# Their attention has no RoPE, even where the file has a rope_theta.
+NO_ROPE = {"nemotron_h", "jamba", "kimi_linear"}
 # Early files of these call longrope "su" or "yarn".
 PHI3_FAMILY = {"phi3", "phi3_v", "phi4mm", "phi4_multimodal"}
 # Only their local layers rotate. EXAONE's full layers do too, in a model that has no sliding window.

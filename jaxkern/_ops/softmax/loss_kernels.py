@@ -10,13 +10,13 @@ from jax import lax
 from jaxkern._core.backend import Backend
 from jaxkern._core.op import Kernel, OpWithBackward
 from jaxkern._core.signature import Signature
-from jaxkern._engines.rows.formula import Rows, ordered_sum
+from jaxkern._engines.rows.formula import Rows, without_fma
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
 from jaxkern._engines.rows.plan import MAX_SPLIT, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
 from jaxkern._ops.softmax import parts, plans, softcap
-from jaxkern._ops.softmax.reference import IGNORED, Loss, Operands, Statistics
+from jaxkern._ops.softmax.reference import GAP_SCALE, IGNORED, Loss, Operands, Statistics
 
 LOGITS = "*rows classes"
 
@@ -28,12 +28,13 @@ class PerRow(NamedTuple):
     largest: Any
     dtotal: Any = None
     dpicked: Any = None
-    dlogit_sum: Any = None
+    deach: Any = None  # What label smoothing adds to every logit's cotangent.
 
 
 class BackwardOperands(NamedTuple):
     logits: Any
     classes: Any
+    bias: Any
     per_row: Any
 
 
@@ -42,7 +43,7 @@ class CrossEntropy(OpWithBackward):
     """Returns the rows' `Statistics`, from which XLA works out the losses."""
 
     loss: Loss
-    signature = Signature(Operands(logits=LOGITS, labels="*rows", classes="classes"), results="*rows")
+    signature = Signature(Operands(logits=LOGITS, labels="*rows", classes="classes", bias="classes"), results="*rows")
 
     def obstacle(self, operands: Operands) -> str | None:
         return shape_obstacle(operands.logits.shape, MAX_SPLIT)
@@ -53,49 +54,65 @@ class CrossEntropy(OpWithBackward):
     def launch(self, target: Target, operands: Operands) -> Statistics:
         loss, logits, smooths = self.loss, operands.logits, bool(self.loss.label_smoothing)
 
-        def formula(rows: Rows, x: jax.Array, first_class: Ref) -> dict[str, Any]:
-            x, _ = softcap.with_slope(x, loss.softcap, logits.dtype)
+        def formula(rows: Rows, x: jax.Array, bias: Any, first_class: Ref) -> dict[str, Any]:
+            x, _ = softcap.with_slope(x if bias is None else x + bias, loss.softcap, logits.dtype)
             classes = None if first_class is None else first_class[0] + rows.tile.column_index()
-            real = loss.without_padding(x, classes, -jnp.inf)
-            largest = parts.largest(rows, real)
-            total, logit_sum = rows.sum((jnp.exp(real - rows.tile.broadcast_columns(largest)), x if smooths else None))
-            return {"largest": largest, "total": total, "logit_sum": logit_sum}
+            largest = parts.largest(rows, loss.without_padding(x, classes, -jnp.inf))
+            gaps = x - rows.tile.broadcast_columns(largest)
+            summands = {"total": jnp.exp(loss.without_padding(gaps, classes, -jnp.inf))}
+            if smooths:
+                summands["gaps"] = loss.without_padding(gaps * GAP_SCALE, classes, 0.0)
+            if smooths and classes is not None:
+                summands["terms"] = jnp.where(classes < loss.padding_from, jnp.float32(1), jnp.float32(0))
+            return {"largest": largest, "terms": rows.tile.row_lengths() if smooths else None} | rows.sum(summands)
 
         tables = {"first_class": None if loss.padding_from is None else operands.classes[:1]}
-        dtypes = {"largest": jnp.float32, "total": jnp.float32, "logit_sum": jnp.float32 if smooths else None}
-        inputs, outputs, name = Inputs({"x": logits}, tables=tables), Outputs(per_row=dtypes), "cross_entropy_forward"
+        dtypes = dict.fromkeys(["largest", "total", *["gaps", "terms"] * smooths], jnp.float32)
+        inputs, outputs = Inputs({"x": logits}, {"bias": operands.bias}, tables), Outputs(per_row=dtypes)
         plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=False)
+        name = "cross_entropy_forward"
         by_part = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
         largest, weights = parts.rebased(by_part["largest"])
-        totals = by_part["total"] * weights
-        column = (operands.labels - operands.classes[0])[..., None]
-        picked = jnp.take_along_axis(logits, column, -1, mode="fill", fill_value=0, wrap_negative_indices=False)
-        results = Statistics(
-            largest=largest,
-            total=parts.add(totals),
-            picked=softcap.with_slope(picked[..., 0].astype(jnp.float32), loss.softcap, logits.dtype)[0],
-            logit_sum=jax.tree.map(ordered_sum, by_part["logit_sum"]),
-        )
+        results = Statistics(largest, parts.add(by_part["total"] * weights), self._picked(operands))
+        if smooths:
+            gaps = _rebased_gaps(Statistics(**by_part, picked=None), largest[None])
+            results = results._replace(gaps=parts.add(gaps), terms=jnp.sum(by_part["terms"], axis=0))
         # XLA copies logits that are to be overwritten, unless it sees that every read of them comes first.
         return lax.optimization_barrier(results) if self.loss.reuse_logits else results
+
+    def _picked(self, operands: Operands) -> jax.Array:
+        """Each label's logit, or zero where the label is none of this device's classes."""
+        column = operands.labels - operands.classes[0]
+        fill: dict[str, Any] = {"mode": "fill", "fill_value": 0, "wrap_negative_indices": False}
+        picked = jnp.take_along_axis(operands.logits, column[..., None], -1, **fill)[..., 0].astype(jnp.float32)
+        if operands.bias is not None:
+            picked += operands.bias.at[column].get(**fill).astype(jnp.float32)
+        return softcap.with_slope(picked, self.loss.softcap, operands.logits.dtype)[0]
 
     def merge(self, results: Statistics, over: Statistics) -> Statistics:
         if not over.largest:
             return results
         largest = lax.pmax(results.largest, over.largest)
-        sums = results._replace(largest=None, total=results.total * jnp.exp(results.largest - largest))
+        sums = results._replace(
+            largest=None,
+            total=results.total * jnp.exp(results.largest - largest),
+            gaps=None if results.gaps is None else _rebased_gaps(results, largest),
+        )
         return lax.psum(sums, over.total)._replace(largest=largest)
 
     def save(self, operands: Operands, results: Statistics, differentiated: Operands) -> BackwardOperands:
-        return BackwardOperands(operands.logits, operands.classes, PerRow(operands.labels, results.largest))
+        per_row = PerRow(operands.labels, results.largest)
+        return BackwardOperands(operands.logits, operands.classes, operands.bias, per_row)
 
     def backward(self, backend: Backend, saved: BackwardOperands, cotangents: Statistics, dtypes: Any) -> Operands:
         # The largest logit is only a shift. The caller may leave any of the others unused.
         used = cotangents.total, cotangents.picked
         dtotal, dpicked = (jnp.zeros_like(saved.per_row.largest) if each is None else each for each in used)
-        per_row = saved.per_row._replace(dtotal=dtotal, dpicked=dpicked, dlogit_sum=cotangents.logit_sum)
+        deach = None if cotangents.gaps is None else cotangents.gaps * GAP_SCALE
+        per_row = saved.per_row._replace(dtotal=dtotal, dpicked=dpicked, deach=deach)
         dlogits = CrossEntropyBackward(self.loss)(backend, saved._replace(per_row=per_row))
-        return Operands(logits=dlogits, labels=None, classes=None)
+        dbias = None if saved.bias is None else jnp.sum(dlogits, tuple(range(dlogits.ndim - 1)), jnp.float32)
+        return Operands(logits=dlogits, labels=None, classes=None, bias=dbias)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -103,27 +120,27 @@ class CrossEntropyBackward(Kernel):
     """Returns the logits' cotangent."""
 
     loss: Loss
-    signature = Signature(BackwardOperands(logits=LOGITS, classes="classes", per_row="*rows"), results=LOGITS)
+    signature = Signature(BackwardOperands(LOGITS, classes="classes", bias="classes", per_row="*rows"), results=LOGITS)
 
     @property
     def in_place(self) -> bool:  # type: ignore[override]
         return self.loss.reuse_logits
 
     def reference(self, operands: BackwardOperands) -> jax.Array:
-        x, per_row = operands.logits.astype(jnp.float32), jax.tree.map(lambda each: each[..., None], operands.per_row)
+        x = self.loss.capped(Operands(operands.logits, None, None, operands.bias).biased_logits())
         classes = lax.broadcast_to_rank(operands.classes, x.ndim)
-        x = self.loss.capped(x)
+        per_row = jax.tree.map(lambda each: each[..., None], operands.per_row)
         return _cotangent(self.loss, x, self.loss.slope(x), classes, per_row).astype(operands.logits.dtype)
 
     def launch(self, target: Target, operands: BackwardOperands) -> jax.Array:
-        def formula(rows: Rows, x: jax.Array, first_class: Ref, per_row: PerRow) -> dict[str, Any]:
+        def formula(rows: Rows, x: jax.Array, bias: Any, first_class: Ref, per_row: PerRow) -> dict[str, Any]:
             per_row = jax.tree.map(lambda ref: rows.tile.broadcast_columns(rows.lookup(ref)), per_row)
-            x, slope = softcap.with_slope(x, self.loss.softcap, logits.dtype)
+            x, slope = softcap.with_slope(x if bias is None else x + bias, self.loss.softcap, logits.dtype)
             return {"dx": _cotangent(self.loss, x, slope, first_class[0] + rows.tile.column_index(), per_row)}
 
         logits = operands.logits
         tables = {"first_class": operands.classes[:1], "per_row": jax.tree.map(jnp.ravel, operands.per_row)}
-        inputs, name = Inputs({"x": logits}, tables=tables), "cross_entropy_backward"
+        inputs, name = Inputs({"x": logits}, {"bias": operands.bias}, tables), "cross_entropy_backward"
         outputs = Outputs({"dx": logits.dtype}, in_place_columns=logits.shape[-1] if self.in_place else None)
         capped = self.loss.softcap is not None
         plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=True, capped=capped)
@@ -134,6 +151,11 @@ def _cotangent(loss: Loss, x: jax.Array, slope: jax.Array | None, classes: jax.A
     """Under a soft cap, x is the capped logits and `slope` the cap's derivative."""
     result = jnp.exp(x - row.largest) * row.dtotal + jnp.where(classes == row.label, row.dpicked, 0.0)
     ignored = row.label == IGNORED  # Such a row gets zeros even if its logits are not finite.
-    result = result if row.dlogit_sum is None else result + row.dlogit_sum
+    result = result if row.deach is None else result + row.deach
     result = loss.without_padding(result if slope is None else result * slope, classes, 0.0)
     return jnp.where(ignored, 0.0, result)
+
+
+def _rebased_gaps(part: Statistics, largest: jax.Array) -> jax.Array:
+    """A part's `gaps`, measured from the whole row's largest logit instead of its own."""
+    return part.gaps + without_fma((part.largest - largest) * (part.terms * GAP_SCALE))

@@ -13,6 +13,8 @@ from jaxkern._core import checks, precision
 
 # What a label becomes once it is checked, if it is not a class.
 IGNORED, INVALID = -1, -2
+# Scales the terms of `Statistics.gaps`, so that their sum is finite even if each is the most negative float.
+GAP_SCALE = 2.0**-32
 
 
 def normalise(x: jax.Array, *, log: bool) -> jax.Array:
@@ -36,6 +38,11 @@ class Operands(NamedTuple):
     logits: Any
     labels: Any  # int32: a class, `IGNORED` or `INVALID`.
     classes: Any  # The number of each class. Split like the logits, it tells a device which classes it has.
+    bias: Any = None  # One number a class, added to the logits in float32.
+
+    def biased_logits(self) -> jax.Array:
+        x = precision.rounded(self.logits, self.logits.dtype)
+        return x if self.bias is None else x + lax.broadcast_to_rank(self.bias.astype(x.dtype), x.ndim)
 
 
 class Statistics(NamedTuple):
@@ -44,7 +51,9 @@ class Statistics(NamedTuple):
     largest: Any
     total: Any  # The sum of exp(logit - largest).
     picked: Any  # The label's logit.
-    logit_sum: Any = None  # Only for label smoothing.
+    # Only for label smoothing. A plain sum of the logits would lose the gaps between them where all are huge.
+    gaps: Any = None  # The sum of (logit - largest) * GAP_SCALE.
+    terms: Any = None  # How many classes that sum is over.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,16 +77,18 @@ class Loss:
 
     def statistics(self, operands: Operands) -> Statistics:
         labels, classes = operands.labels[..., None], lax.broadcast_to_rank(operands.classes, operands.logits.ndim)
-        x = jnp.where(labels == IGNORED, 0, operands.logits.astype(precision.working(operands.logits.dtype)))
-        x = self.capped(x)
+        x = self.capped(jnp.where(labels == IGNORED, 0, operands.biased_logits()))
         real = self.without_padding(x, classes, -jnp.inf)
         largest = lax.stop_gradient(jnp.max(real, axis=-1, initial=jnp.finfo(x.dtype).min))
-        return Statistics(
-            largest=largest,
-            total=jnp.sum(jnp.exp(real - largest[..., None]), axis=-1),
-            picked=jnp.sum(jnp.where(labels == classes, x, 0), axis=-1),
-            logit_sum=jnp.sum(self.without_padding(x, classes, 0.0), axis=-1) if self.label_smoothing else None,
+        total = jnp.sum(jnp.exp(real - largest[..., None]), axis=-1)
+        picked = jnp.sum(jnp.where(labels == classes, x, 0), axis=-1)
+        if not self.label_smoothing:
+            return Statistics(largest, total, picked)
+        gaps, terms = (
+            jnp.sum(self.without_padding(each, classes, 0.0), axis=-1)
+            for each in ((x - largest[..., None]) * GAP_SCALE, jnp.ones_like(x))
         )
+        return Statistics(largest, total, picked, gaps, terms)
 
     def capped(self, x: jax.Array) -> jax.Array:
         return x if self.softcap is None else self.softcap * jnp.tanh(x / self.softcap)
@@ -95,9 +106,7 @@ class Loss:
         if self.label_smoothing < 1:
             loss += (1 - self.label_smoothing) * (largest - statistics.picked)
         if self.label_smoothing:
-            loss += self.label_smoothing * (
-                largest - statistics.logit_sum / (self.padding_from or operands.classes.size)
-            )
+            loss -= statistics.gaps * (self.label_smoothing / GAP_SCALE / statistics.terms)
         if self.z_loss:
             loss += self.z_loss * jnp.square(largest + log_total)
         # A product, so that the gradient of a row with a bad label is NaN too.

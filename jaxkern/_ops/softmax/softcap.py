@@ -30,17 +30,6 @@ def with_slope(x: jax.Array, cap: float | None, stored_as: Any) -> tuple[jax.Arr
     return capped, (e * reciprocal) * (4 * reciprocal)
 
 
-def of_product(x: jax.Array, cap: float | None, dtype: Any) -> tuple[jax.Array, jax.Array | None]:
-    """As `with_slope`, in the epilogue of a bfloat16 product, which has no memory traffic to hide behind.
-
-    Under a small cap it takes the GPU's own tanh. That has three more good bits than the logit would in bfloat16.
-    """
-    if cap is None or cap > _SMALL_CAP:
-        return with_slope(x, cap, dtype)
-    tanh = jnp.tanh(x * (1 / cap))
-    return cap * tanh, 1 - tanh * tanh
-
-
 def _reciprocal(x: jax.Array) -> jax.Array:
     """By Newton's method. The special function units have an eighth of the FMA rate, and two exps keep them busy."""
     y = lax.bitcast_convert_type(_RECIPROCAL_BITS - lax.bitcast_convert_type(x, jnp.int32), jnp.float32)

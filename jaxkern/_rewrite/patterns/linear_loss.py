@@ -29,11 +29,13 @@ _MAX_NODES = 64
 def rewrite(graph: Graph, node: Node) -> None:
     if not (op := node.op(CrossEntropy)) or op.loss.padding_from:
         return
-    route = Route.to(node.operands.logits, op.loss.softcap)
+    route = Route.to(node.operands.logits, op.loss.softcap, node.operands.bias)
     if (product := Product.of(route.start)) and (linear := Linear.of(product)) and linear.x.dtype.itemsize == 2:
         try:
             linear.check(graph)
-            _replace(graph, node, route, linear, _argmaxes(route.start, but=node))
+            if linear.bias or route.start.dtype != linear.x.dtype:
+                raise Mismatch("the logits are rounded a second time, or get a second bias")
+            _replace(graph, node, route, linear, _argmaxes(route, but=node))
         except Mismatch as mismatch:
             raise NearMiss(ops.NAME, str(mismatch)) from None
 
@@ -46,6 +48,7 @@ def _replace(graph: Graph, node: Node, route: Route, linear: Linear, argmaxes: d
     changes["tied table's two gradients added without a pass of their own"] = bool(lookups)
 
     def replacement(x: jax.Array, matrix: jax.Array, bias: jax.Array | None, labels: jax.Array) -> Any:
+        x, matrix, bias = route.entering((x, matrix, bias))
         labels, classes = route.for_all_rows(labels), jnp.arange(count, dtype=jnp.int32)
         operands = Operands(x, matrix, None if bias is None else bias.ravel(), labels.reshape(x.shape[:-1]), classes)
         padded, operands = ops.prepared(options, operands)
@@ -56,7 +59,7 @@ def _replace(graph: Graph, node: Node, route: Route, linear: Linear, argmaxes: d
             statistics, argmax = jax.tree.map(lambda y: y.reshape(labels.shape), ops.results(padded, operands, backend))
         return route.for_kept_rows(statistics), [each.for_kept_rows(argmax) for each in argmaxes.values()]
 
-    inputs = linear.x, table, linear.bias, node.operands.labels
+    inputs = linear.x, table, route.bias, node.operands.labels
     first, *_ = graph.replace([*node.outputs, *argmaxes], replacement, *inputs, at=node)
     first.notes += [Note(None, change) for change, made in changes.items() if made]
     for lookup in (each for each in lookups if each.inputs[0] is not table):  # Its result is cast instead.
@@ -64,16 +67,17 @@ def _replace(graph: Graph, node: Node, route: Route, linear: Linear, argmaxes: d
         graph.replace([lookup.output], gather, [table, lookup.inputs[1]], at=lookup)
 
 
-def _argmaxes(logits: Value, *, but: Node) -> dict[Value, Route]:
+def _argmaxes(to_loss: Route, *, but: Node) -> dict[Value, Route]:
     """The results of each argmax over the classes. Raises `Mismatch` if anything else but the loss reads the logits."""
-    found, pending = dict[Value, Route](), list(logits.users)
+    found, pending = dict[Value, Route](), list(to_loss.start.users)
     for _ in range(_MAX_NODES):
         if not pending:
             return found
         if (user := pending.pop()) is but:
             continue
         if user.name == "argmax" and user.params["axes"] == (len(user.inputs[0].shape) - 1,):
-            if (route := Route.to(user.inputs[0])).start is not logits:
+            route = Route.to(user.inputs[0])
+            if route.start is not to_loss.start or route.bias is not to_loss.bias:
                 break
             found[user.output] = route
         elif user.name in (*ELEMENTWISE, "slice") or is_reshape(user):

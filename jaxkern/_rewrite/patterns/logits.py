@@ -1,6 +1,7 @@
 """Moves the loss kernel up to the product that makes its logits, so that nothing copies them in between.
 
-It takes in casts, reshapes, a slice of the rows and a soft cap. It pads an odd vocabulary, and reuses the logits.
+It takes in casts, reshapes, a slice of the rows, a bias and a soft cap. It pads an odd vocabulary, and reuses the
+logits.
 """
 
 import dataclasses
@@ -22,7 +23,7 @@ from jaxkern._rewrite.route import Route
 def rewrite(graph: Graph, node: Node) -> None:
     if not (op := node.op(CrossEntropy)) or op.loss.padding_from:
         return
-    route = Route.to(node.operands.logits, op.loss.softcap)
+    route = Route.to(node.operands.logits, op.loss.softcap, node.operands.bias)
     loss, logits = dataclasses.replace(op.loss, softcap=route.softcap), route.start
     width, only_reader = logits.shape[-1], _only_leads_to(logits, node)
     product = products.Product.of(logits) if dot.padding(width) and only_reader else None
@@ -32,15 +33,15 @@ def rewrite(graph: Graph, node: Node) -> None:
     if loss == op.loss and logits is node.operands.logits:
         return
 
-    def replacement(source: Any, labels: jax.Array) -> Any:
+    def replacement(source: Any, bias: jax.Array | None, labels: jax.Array) -> Any:
+        source, bias = route.entering((source, jax.tree.map(jnp.ravel, bias)))
         if product:
-            source = product.with_columns(source, dot.padded)
-        operands = Operands(source, route.for_all_rows(labels), classes=jnp.arange(width + padding, dtype=jnp.int32))
+            source, bias = product.with_columns(source, dot.padded), jax.tree.map(lambda b: dot.padded(b, 0), bias)
+        operands = Operands(source, route.for_all_rows(labels), jnp.arange(width + padding, dtype=jnp.int32), bias)
         return route.for_kept_rows(kernel(CrossEntropy(loss), "cross_entropy", operands, node.call.backend))
 
-    first, *_ = graph.replace(
-        node.outputs, replacement, product.inputs if product else logits, node.operands.labels, at=node
-    )
+    inputs = product.inputs if product else logits, route.bias, node.operands.labels
+    first, *_ = graph.replace(node.outputs, replacement, *inputs, at=node)
     changes = {
         f"vocabulary of {width} padded to {width + padding}": padding,
         "logits overwritten by their gradient": reuse,

@@ -13,16 +13,26 @@ from jax import lax
 
 from jaxkern._ops.softmax.kernels import Softmax
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
-from jaxkern._ops.softmax.reference import Loss, checked
+from jaxkern._ops.softmax.reference import GAP_SCALE, Loss, checked
 from jaxkern._rewrite import labels, sources
 from jaxkern._rewrite.algebra import Quantity, RowAlgebra, X, also_used
 from jaxkern._rewrite.graph import Graph, kernel
-from jaxkern._rewrite.nodes import Mismatch, NearMiss, Node, Value, is_cast, readers, unbroadcast, unwidened
+from jaxkern._rewrite.nodes import (
+    Mismatch,
+    NearMiss,
+    Node,
+    Value,
+    is_cast,
+    is_narrowing,
+    readers,
+    unbroadcast,
+    unwidened,
+)
 from jaxkern._rewrite.polynomial import ZERO, Polynomial
 from jaxkern._rewrite.route import Route
 
-_NAMES = ("logsumexp", "picked", "logit sum", "has class", "largest", "log total", "below largest")
-LOGSUMEXP, PICKED, LOGIT_SUM, HAS_CLASS, LARGEST, LOG_TOTAL, BELOW_LARGEST = (Quantity(name, True) for name in _NAMES)
+_NAMES = ("logsumexp", "picked", "logit sum", "has class", "largest", "log total", "below largest", "gaps")
+LOGSUMEXP, PICKED, LOGIT_SUM, HAS_CLASS, LARGEST, LOG_TOTAL, BELOW_LARGEST, GAPS = (Quantity(n, True) for n in _NAMES)
 ONE_HOT = Polynomial.of(Quantity("one-hot", per_row=False))
 LOG_PROBABILITY = X - Polynomial.of(LOGSUMEXP)
 _COMPLETE = "it is complete"  # What the program does from there on is left to it.
@@ -33,6 +43,7 @@ class LossAlgebra(RowAlgebra):
     def __init__(self, x: Value, form: Polynomial = X) -> None:
         self.labels: Value | None = None
         self.finishes: dict[Value, Callable[..., jax.Array]] = {}  # What turns a polynomial into a final value.
+        self.gathers = False  # Whether the labels index the logits, rather than make a one-hot.
         super().__init__(x, form)
 
     def row_sum(self, product: Polynomial) -> Polynomial:
@@ -69,7 +80,9 @@ class LossAlgebra(RowAlgebra):
     def rule(self, node: Node) -> Polynomial:
         name, first = node.name, node.inputs[0]
         scales_a_row = name in ("mul", "div", "square", "integer_pow") and not self.is_full(node.output)
-        if first in self.finishes or scales_a_row:
+        # A loss that is rounded and then cast up again keeps that rounding.
+        keeps_rounding = is_cast(node) and is_narrowing(first.node) and PICKED in self.known[first].quantities
+        if first in self.finishes or scales_a_row or keeps_rounding:
             raise Mismatch(_COMPLETE)
         if name in ("gather", "dynamic_slice") and first in self.known and self.is_full(first):
             pick = labels.pick(node)
@@ -77,7 +90,7 @@ class LossAlgebra(RowAlgebra):
             if any(each.quantities and each != X for each in groups):
                 raise Mismatch("a probability is picked before its logarithm is taken")
             self._use(pick.labels)
-            self.finishes[node.output] = pick.finish
+            self.finishes[node.output], self.gathers = pick.finish, True
             return self.known[first] + (Polynomial.of(PICKED) - X) * groups.get(X, ZERO)
         if name == "reduce_sum" and self.is_full(first) and len(first.shape) - 1 in (axes := node.params["axes"]):
             if len(axes) > 1:
@@ -91,7 +104,7 @@ class LossAlgebra(RowAlgebra):
             return cases[0] + which * (cases[1] - cases[0])
         shift: Any = self.known.get(first, ZERO) - X
         shift = shift if all(each.per_row for each in shift.quantities) else None
-        if _is_logsumexp(node) and shift is not None:
+        if is_logsumexp(node) and shift is not None:
             return Polynomial.of(LOGSUMEXP) + shift
         if _is_log_softmax(node) and shift is not None:
             return LOG_PROBABILITY
@@ -108,23 +121,26 @@ class LossAlgebra(RowAlgebra):
 
 
 def rewrite(graph: Graph, node: Node) -> None:
-    is_ours = _is_log_softmax(node)
-    if not (is_ours or _is_logsumexp(node) or (node.name == "exp" and _reaches_log(node.output))):
-        return
-    if node.inputs[0].shape[-1:] in ((), (1,)):
+    if not (logits := logits_of(node)):
         return
     try:
-        _replace(graph, LossAlgebra(_logits(node.inputs[0])), node)
+        _replace(graph, LossAlgebra(logits), node)
     except Mismatch as mismatch:
-        if not is_ours:  # That one is on a kernel as it is.
+        if not _is_log_softmax(node):  # That one is on a kernel as it is.
             raise NearMiss("cross_entropy", str(mismatch)) from None
+
+
+def logits_of(node: Node) -> Value | None:
+    """The logits, if the node takes their exponentials for a logarithm of each row's sum."""
+    starts = _is_log_softmax(node) or is_logsumexp(node) or (node.name == "exp" and _reaches_log(node.output))
+    return _logits(node.inputs[0]) if starts and node.inputs[0].shape[-1:] not in ((), (1,)) else None
 
 
 def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
     x = algebra.x
     if cut := _slice_of_rows(algebra):
         algebra = LossAlgebra(cut.output, LOG_PROBABILITY)
-    known, route = algebra.known, Route(x, (cut,) if cut else (), softcap=None)
+    known, route = algebra.known, Route(x, (cut,) if cut else ())
     statistics = {LOGSUMEXP, PICKED, LOGIT_SUM}
     ends = [value for value in known if any(not set(user.outputs[:1]) & known.keys() for user in value.users)]
     # A label's logit may also be read for an accuracy, say. All that is a number for each row is replaced.
@@ -143,19 +159,19 @@ def _replace(graph: Graph, algebra: LossAlgebra, start: Node) -> None:
 
     def replacement(logits: jax.Array, given: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         given = given.reshape(rows := algebra.x.shape[:-1])
-        nearest = jnp.clip(given, 0, min(x.shape[-1] - 1, jnp.iinfo(given.dtype).max))
+        nearest = labels.nearest_class(given, x.shape[-1], by_gather=algebra.gathers)
         # The kernel takes dropped rows too, since a NaN in one of them reaches the program's gradient.
         every = route.for_all_rows(nearest, fill=0)
         arguments = checked(logits.reshape(*every.shape, x.shape[-1]), every, ignore_index=None)
         each = route.for_kept_rows(kernel(op, "cross_entropy", arguments, start.call and start.call.backend))
         largest, has_class = lax.stop_gradient(each.largest), nearest == given
         quantities = {LOG_TOTAL: jnp.log(each.total), BELOW_LARGEST: each.picked - largest, LARGEST: largest}
-        quantities |= {LOGIT_SUM: each.logit_sum}
+        quantities |= {GAPS: each.gaps}
         for quantity, array in zip(operands, arrays, strict=True):
             quantities[quantity] = array.astype(jnp.float32).reshape(rows if array.size > 1 else ())
 
         def value_of(result: Value) -> jax.Array:
-            form, cases = _around_largest(known[result]), []
+            form, cases = _around_largest(known[result], algebra.width), []
             for case in (1.0, 0.0) if HAS_CLASS in form.quantities else (1.0,):
                 cases.append(jnp.broadcast_to(form.substitute({HAS_CLASS: case}).evaluate(quantities), rows))
             y = jnp.where(has_class, cases[0], cases[1]) if len(cases) > 1 else cases[0]
@@ -181,7 +197,7 @@ def _is_log_softmax(node: Node) -> bool:
     return node.op(Softmax) == Softmax(log=True)
 
 
-def _is_logsumexp(node: Node) -> bool:
+def is_logsumexp(node: Node) -> bool:
     """Whether it is JAX's own, over the last axis. Since JAX 0.12 that has a derivative rule, and so is one node."""
     if node.name != "custom_jvp_call" or len(node.inputs) != 1 or len(node.outputs) != 1:
         return False
@@ -194,11 +210,15 @@ def _reads_logsumexp(algebra: LossAlgebra, node: Node) -> bool:
     return any(LOGSUMEXP in algebra.known.get(value, ZERO).quantities for value in node.inputs)
 
 
-def _around_largest(form: Polynomial) -> Polynomial:
+def _around_largest(form: Polynomial, width: int) -> Polynomial:
     """In terms of distances from the largest logit, which then cancels before anything is rounded."""
     largest = Polynomial.of(LARGEST)
     return form.substitute(
-        {LOGSUMEXP: largest + Polynomial.of(LOG_TOTAL), PICKED: largest + Polynomial.of(BELOW_LARGEST)}
+        {
+            LOGSUMEXP: largest + Polynomial.of(LOG_TOTAL),
+            PICKED: largest + Polynomial.of(BELOW_LARGEST),
+            LOGIT_SUM: largest * width + Polynomial.of(GAPS) * (1 / GAP_SCALE),
+        }
     )
 
 

@@ -28,6 +28,7 @@ from jaxkern._rewrite.polynomial import ZERO, Polynomial
 
 MEAN, MEAN_SQUARE = (Polynomial.of(Quantity(name, per_row=True)) for name in ("mean", "mean square"))
 SPREADS = {False: MEAN_SQUARE, True: MEAN_SQUARE - MEAN * MEAN}  # Without and with centring.
+_MIN_EPSILON = 1e-25  # On a row of zeros, the root's derivative is epsilon ** -1.5.
 _OTHER_ROOT = "the root is not of a mean square or a variance, plus epsilon"
 _MODULATED_APART = (
     "its result is scaled for each example more than once, or along other axes than the leading ones. "
@@ -94,6 +95,8 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
         if spread is None:
             raise Mismatch(next((why for node, why in algebra.failures.items() if node in path), _OTHER_ROOT))
         results, affine = _results(algebra, spread)
+        if 0 < spread.epsilon < _MIN_EPSILON:
+            raise Mismatch(f"epsilon comes to {spread.epsilon:.2g} beside the mean square, too little for float32")
         if not algebra.is_modulated(affine) and all(_modulates(user) for value in results for user in readers(value)):
             raise Mismatch(_MODULATED_APART)
         operands = algebra.operands_of(affine)

@@ -6,6 +6,7 @@ XLA adds the two cotangents of x inside its own norm. Beside a kernel, that sum 
 from typing import Any
 
 from jaxkern._ops.norm.kernels import Norm, NormWithSkip
+from jaxkern._rewrite import streams
 from jaxkern._rewrite.graph import Graph, kernel
 from jaxkern._rewrite.nodes import Node
 
@@ -19,6 +20,7 @@ def rewrite(graph: Graph, node: Node) -> None:
         return
 
     def replacement(operands: Any) -> Any:
-        return kernel(NormWithSkip(op.options), op.options.name, operands, node.call.backend)
+        y, x = kernel(NormWithSkip(op.options), op.options.name, operands, node.call.backend)
+        return y, streams.depending_only_on(x, operands.x)
 
     graph.replace([node.results.y, graph.copy_for(adds, x)], replacement, node.operands, at=node)

@@ -13,6 +13,7 @@ from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jaxkern._core.notes import Note
 from jaxkern._gpu.card import Target
+from jaxkern._rewrite import checkpoints
 from jaxkern._rewrite.graph import Graph
 from jaxkern._rewrite.nodes import Node
 
@@ -68,8 +69,8 @@ def _is_only_narrowed(jaxpr: Jaxpr, var: Any) -> bool:
     if len(uses) != 1 or any(each is var for each in jaxpr.outvars):
         return False
     ((eqn, i),) = uses
-    if eqn.primitive.name in ("jit", "remat2", "closed_call"):
-        inner = eqn.params.get("jaxpr") or eqn.params["call_jaxpr"]
+    if (params := checkpoints.params(eqn)) or eqn.primitive.name in ("jit", "closed_call"):
+        inner = (params or eqn.params).get("jaxpr") or eqn.params["call_jaxpr"]
         return _is_only_narrowed(inner, inner.invars[i])
     if eqn.primitive.name in ("reshape", "transpose", "sharding_constraint"):
         return _is_only_narrowed(jaxpr, eqn.outvars[0])

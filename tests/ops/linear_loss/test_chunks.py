@@ -27,19 +27,19 @@ def test_chunks_add_up_in_float32(name, reduction):
     assert f(np.ones((1024, 1), BF16), np.zeros((1, 2), BF16))[1][1].tolist() == [[-512, 512]]
 
 
-@pytest.mark.parametrize("reduction", ["mean", "none"])
-def test_chunks_on_the_kernels(kernel, reduction):
+def test_chunks_on_the_kernels(kernel):
+    """One number's rounding error is small by chance, so the mean is checked together with the rows' losses."""
     labels = np.arange(150).reshape(3, 50) * 7 % 201
 
     def ours(x, table, bias):
-        return loss(x, table, labels, bias=bias, transposed=True, reduction=reduction, chunk_size=80)
+        f = functools.partial(loss, x, table, labels, bias=bias, transposed=True, chunk_size=80)
+        return f(reduction="none") - f(reduction="mean")
 
     def oracle(x, table, bias):
         losses = support.linear_loss_oracle(x, table.T, labels, bias)
-        return losses.mean() if reduction == "mean" else losses
+        return losses - losses.mean()
 
-    # A table that bfloat16 holds exactly. The error of its cast could cancel the oracle's own in the mean, by chance.
-    args = normal(0, (3, 50, 72), BF16), normal(1, (201, 72), BF16).astype(F32) / 4, normal(2, 201)
+    args = normal(0, (3, 50, 72), BF16), normal(1, (201, 72)) / 4, normal(2, 201)
     support.assert_matches_oracle(ours, oracle, *args, products=True)
 
 
@@ -77,6 +77,15 @@ def test_a_loss_scale_reaches_float16_gradients_before_they_underflow():
         return 2.0**24 * loss(x, kernel, labels, weights=np.full(64, 2.0**-24), reduction="sum", chunk_size=chunk_size)
 
     assert_close(jax.grad(scaled, (0, 1))(x, kernel), jax.grad(scaled, (0, 1))(F32(x), F32(kernel), None), 2e-3)
+
+
+@pytest.mark.parametrize("name", ["xla", "auto", pytest.param("mosaic", marks=pytest.mark.gpu)])
+def test_a_loss_scale_saves_a_tiny_float16_probability(name):
+    def scaled(kernel):
+        return 2.0**15 * loss(np.ones((2, 1), F16), kernel, np.zeros(2, int), reduction="mean", chunk_size=1)
+
+    with jk.use_backend(name):
+        assert jax.jit(jax.grad(scaled))(np.float32([[0, -20]]))[0, 1] == pytest.approx(6.754e-5, rel=2e-3)
 
 
 @pytest.mark.parametrize("reduction", ["mean", "none"])

@@ -14,6 +14,7 @@ from tests import support
 from tests.support import BF16, F16, F32, assert_close, assert_matches_oracle, normal
 
 loss = jk.linear_cross_entropy
+GPU = pytest.param("mosaic", None, marks=pytest.mark.gpu)
 
 
 def bf16(x):
@@ -96,6 +97,48 @@ def test_a_bias_of_minus_infinity_removes_a_class(backend):
     assert_close((value, (dx, dkernel[:, :100], dbias[:100])), want, 4e-3)
     assert not dkernel[:, 100:].any() and not dbias[100:].any()
     assert loss(x, kernel, labels + 100, bias=bias).tolist() == [np.inf] * 20
+
+
+@pytest.mark.parametrize("dtype", [BF16, F16], ids=["fused", "composed"])
+def test_a_float32_bias_is_not_rounded(backend, dtype):
+    x, kernel, bias = np.zeros((2, 8), dtype), np.zeros((8, 3), dtype), np.float32([-12.01, -12.02, -3e38])
+    losses = jax.jit(functools.partial(loss, bias=bias))(x, kernel, np.array([0, 2]))
+    np.testing.assert_allclose(losses, [np.log1p(np.exp(-0.01)), 3e38], rtol=1e-5)
+
+
+@pytest.mark.parametrize("classes", [64, 61])
+def test_smoothing_on_huge_logits(backend, classes):
+    x, kernel, bias = np.zeros((2, 8), BF16), np.zeros((8, classes), BF16), np.full(classes, -1e9, np.float32)
+    losses = jax.jit(functools.partial(loss, bias=bias, label_smoothing=0.1))(x, kernel, np.array([0, 5]))
+    np.testing.assert_allclose(losses, np.log(classes), rtol=1e-6)
+
+
+@pytest.mark.parametrize("weights", [[True, False, False, False, True], [1.0, 0, 0, 0, 1]], ids=["bool", "float"])
+@pytest.mark.parametrize(("name", "chunk_size"), [("xla", None), ("auto", 2), ("interpret", None), GPU])
+def test_a_weight_of_zero_masks_its_row(name, chunk_size, weights):
+    """The rows have a plain label, a removed class, a bad label, a NaN, and an ignored label with a NaN."""
+    x, labels = bf16([[1], [1], [1], [np.nan], [np.nan]]), np.array([0, 2, -1, 0, -100])
+    options = {"weights": np.array(weights), "reduction": "mean", "chunk_size": chunk_size, "backend": name}
+    f = jax.jit(jax.value_and_grad(lambda x, kernel, bias: loss(x, kernel, labels, bias=bias, **options), (0, 1, 2)))
+    value, (dx, dkernel, dbias) = f(x, np.zeros((1, 3), np.float32), np.float32([0, 0, -np.inf]))
+    assert value == pytest.approx(0.693147, abs=1e-6)
+    assert not dx.any() and dkernel[0].tolist() == dbias.tolist() == [-0.5, 0.5, 0]
+
+
+@pytest.mark.parametrize("options", [{"label_smoothing": 0.1}, {"z_loss": 0.05}], ids=str)
+def test_a_second_derivative_by_weights_that_are_zero(options):
+    x, kernel, labels, _ = arguments(8, 16, 24)
+
+    def by_weights(losses):
+        def inner_product(weights):
+            return jnp.vdot(jax.grad(lambda kernel: losses(kernel, weights).sum())(kernel), normal(3, kernel.shape))
+
+        return jax.jit(jax.grad(inner_product))(jnp.zeros(8))
+
+    assert [(e.op, e.kernel) for e in jk.explain(loss, x, kernel, labels).entries] == [("linear_cross_entropy", True)]
+    ours = by_weights(lambda kernel, weights: loss(x, kernel, labels, weights=weights, **options))
+    stock = by_weights(lambda kernel, weights: support.linear_loss_oracle(x, kernel, labels, **options) * weights)
+    assert_close(ours, stock, 1.6e-2)
 
 
 def test_ignored_rows_count_for_nothing_and_bad_labels_give_nan(backend):

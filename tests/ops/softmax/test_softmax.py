@@ -77,6 +77,15 @@ def test_huge_logits(backend):
     assert_close(jk.cross_entropy(x, jnp.array([0, 1])), np.log([2, 1 + 1 / np.e]))
 
 
+@pytest.mark.parametrize("width", [64, 8197])
+def test_smoothing_on_rows_of_huge_logits(backend, width):
+    x = np.float32([[-1e9], [np.finfo(np.float32).min], [0]]).repeat(width, axis=1)
+    x[2, -4:] = x[1, 0]
+    losses, gradient = jax.jit(functools.partial(loss_and_gradient, label_smoothing=0.1))(x, np.zeros(3, int))
+    np.testing.assert_allclose(losses, [np.log(width), np.log(width), -x[1, 0] / width * 0.4], rtol=1e-6)
+    assert np.isfinite(gradient).all()
+
+
 def test_a_part_of_a_row_that_is_all_minus_infinity(backend):
     x = jnp.full((1, 32768), -jnp.inf).at[0, -1].set(0)
     loss, gradient = loss_and_gradient(x, jnp.array([32767]))

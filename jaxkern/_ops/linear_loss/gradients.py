@@ -1,0 +1,97 @@
+"""The gradients of the fused loss, from the exponentials that its forward pass stored."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxkern._core import dot, partition
+from jaxkern._core.backend import Backend
+from jaxkern._engines.products import plan
+from jaxkern._ops.linear_loss import kernels
+from jaxkern._ops.linear_loss.chunks import Operands
+
+
+class LogitsCotangent(NamedTuple):
+    """`where(class == label, at_label, values * factor) + offset`. All but `values` have one number a row."""
+
+    values: jax.Array
+    total: jax.Array  # The row's sum of exponentials, which bounds its values.
+    factor: jax.Array
+    at_label: jax.Array
+    offset: jax.Array | None  # From label smoothing.
+
+
+def sum_dtype(dtypes: Operands) -> Any:
+    """The dtype in which a matmul gives the matrix's gradient."""
+    return jnp.float32 if dtypes.matrix == jnp.float32 else dtypes.x
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnames=("backend", "transposed", "dtypes"))
+def of_operands(
+    backend: Backend, transposed: bool, dtypes: Operands, operands: Operands, dlogits: LogitsCotangent
+) -> Operands:
+    """The cotangents of x, the bias and, if `operands` has x, the matrix.
+
+    Each row's factor goes onto x and onto its gradient, so that nothing but two matmuls reads the stored values.
+    """
+    x, matrix, _, labels, classes = operands
+    entries, factor = _factored(dlogits, matrix.dtype)
+    values = kernels.SetLabels()(backend, kernels.Entries(dlogits.values, labels, entries, classes))
+    rows, offset = tuple(range(labels.ndim)), dlogits.offset
+    dx = dot.project(values, matrix, transposed=not transposed, dtype=jnp.float32) * factor[..., None]
+    if offset is not None:
+        dx += offset[..., None] * lax.broadcast_to_rank(jnp.sum(matrix, int(not transposed), jnp.float32), dx.ndim)
+
+    def summed(left: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+        """The cotangent of a matrix that `left` meets."""
+        scaled = (left.astype(jnp.float32) * factor[..., None]).astype(values.dtype)
+        if offset is None:
+            return dot.matrix_cotangent(scaled, values, transposed=transposed, dtype=dtype)
+        smoothing = jnp.expand_dims(jnp.sum(left.astype(jnp.float32) * offset[..., None], rows), int(not transposed))
+        return dot.matrix_cotangent(scaled, values, transposed=transposed, dtype=jnp.float32) + smoothing
+
+    if dtypes.bias is None:
+        return Operands(dx, None if x is None else summed(x, sum_dtype(dtypes)), None, None, None)
+    # The bias is a row of the matrix that meets ones in x, so the same matmul can give its gradient.
+    # That would move the boundaries between devices, if they split the rows of the matrix.
+    ones, axis = jnp.stack([jnp.ones_like(factor, values.dtype)] * plan.ALIGNMENT, axis=-1), int(transposed)
+    if x is None or partition.device_count(x) > 1:
+        dmatrix, dbias = None if x is None else summed(x, sum_dtype(dtypes)), summed(ones)
+    else:
+        dmatrix, dbias = jnp.split(summed(jnp.concatenate([x, ones], axis=-1)), [x.shape[-1]], axis)
+    return Operands(dx, dmatrix, lax.index_in_dim(dbias, 0, axis, keepdims=False), None, None)
+
+
+@of_operands.defjvp
+def _of_operands_jvp(backend: Backend, transposed: bool, dtypes: Operands, primals: Any, tangents: Any) -> Any:
+    """Second derivatives come from the plain formula, because `_factored` has none where a row's factor is zero."""
+    results = of_operands(backend, transposed, dtypes, *primals)
+
+    def plain(operands: Operands, dlogits: LogitsCotangent) -> Operands:
+        x, matrix, _, labels, classes = operands
+        scaled = dlogits.values.astype(jnp.float32) * dlogits.factor[..., None]
+        wide = kernels.SetLabels().reference(kernels.Entries(scaled, labels, dlogits.at_label, classes))
+        wide = wide if dlogits.offset is None else wide + dlogits.offset[..., None]
+        narrow, dmatrix = wide.astype(matrix.dtype), None
+        if x is not None:
+            dmatrix = dot.matrix_cotangent(x, narrow, transposed=transposed, dtype=results.matrix.dtype)
+        dx = dot.project(narrow, matrix, transposed=not transposed, dtype=jnp.float32)
+        dbias = None if dtypes.bias is None else jnp.sum(wide, tuple(range(labels.ndim)))
+        return Operands(dx, dmatrix, dbias, None, None)
+
+    return results, jax.jvp(plain, primals, tangents)[1]
+
+
+def _factored(dlogits: LogitsCotangent, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """The label's entry in `dtype`, and the factor that turns it and the other values into their cotangents."""
+    # If the total has no cotangent, the factor must carry the label's, and be too small to show in the other entries.
+    least = jnp.abs(dlogits.at_label) * 2.0**-24 / dlogits.total
+    factor = jnp.where(jnp.abs(dlogits.factor) < least, least, dlogits.factor)
+    entries = dlogits.at_label / jnp.where(factor == 0, 1, factor)
+    # The label's entry is the largest, so its rounding error goes into the factor, which spreads it over the others.
+    info = jnp.finfo(dtype)
+    rounded = lax.reduce_precision(entries, info.nexp, info.nmant)
+    return entries.astype(dtype), factor * jnp.where(rounded == 0, 1, entries / jnp.where(rounded == 0, 1, rounded))
