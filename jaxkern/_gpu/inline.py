@@ -76,6 +76,18 @@ def run(code: str, constraints: str, args: Sequence[tuple[Any, Any]]) -> None:
     call(lambda *values: ptx(code, constraints, values), args)
 
 
+def elementwise(instruction: str, x: jax.Array, layout: Layout) -> jax.Array:
+    """A PTX instruction with no side effect, on each element of a float32 array. `$0` is its result and `$1` its input."""
+
+    def of_scalar(scalar: ir.Value) -> Any:
+        return llvm.inline_asm(scalar.type, [scalar], instruction, "=f,f")
+
+    def emit(registers: list[ir.Value]) -> list[list[ir.Value]]:
+        return [[register(list(map(of_scalar, elements(each)))) for each in registers]]
+
+    return call(emit, [(x, layout)], [(x.shape, x.dtype, layout)])[0]
+
+
 def butterfly(combine: str, registers: Sequence[str], lanes: int) -> str:
     """PTX that reduces each float register over every `lanes` adjacent lanes. It needs a spare register, `other`."""
     return "\n".join(

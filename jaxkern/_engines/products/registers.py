@@ -18,6 +18,7 @@ from jaxlib.mlir.dialects import nvvm
 
 from jaxkern._core import precision
 from jaxkern._engines.products.plan import BOX
+from jaxkern._gpu import inline
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import WRITE_REF, Ref, ref_type
 
@@ -105,6 +106,19 @@ def store(target: Target, box: Ref, value: jax.Array) -> None:
 def row_max(target: Target, value: jax.Array) -> jax.Array:
     """The largest number in each row, or NaN if it has one."""
     return precision.max_or_nan(value, axis=1) if target.interpret else jnp.max(value, axis=1)
+
+
+def rounded_to_bfloat16(target: Target, value: jax.Array) -> jax.Array:
+    """Still in float32. A cast there and back would take the special function units, which the exponentials need."""
+    if target.interpret:
+        return precision.rounded(value, jnp.bfloat16)
+    # It packs the rounded number above sixteen zeros, which is that number's float32.
+    return inline.elementwise("cvt.rn.bf16x2.f32 $0, $1, 0f00000000;", value, LAYOUT)
+
+
+def reciprocal(target: Target, value: jax.Array) -> jax.Array:
+    """Right to one unit in the last place. A division would be a subroutine."""
+    return 1 / value if target.interpret else inline.elementwise("rcp.approx.ftz.f32 $0, $1;", value, LAYOUT)
 
 
 def column_sums(target: Target, value: jax.Array, scratch: Ref) -> jax.Array:

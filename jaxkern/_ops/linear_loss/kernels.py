@@ -14,6 +14,7 @@ from jax import lax
 from jaxkern._core import precision
 from jaxkern._core.op import Kernel
 from jaxkern._core.signature import Signature
+from jaxkern._engines.products import masks, registers
 from jaxkern._engines.products.kernel import Inputs, Outputs, Update, map_product
 from jaxkern._engines.products.plan import Plan
 from jaxkern._gpu.card import Target
@@ -155,29 +156,30 @@ class SetLabels(Kernel):
 @functools.partial(jax.jit, static_argnames=("options", "plan", "target"))
 def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted) -> Exponentiated:
     (x, matrix, bias, labels, classes), loss = shifted.operands, options.loss
-    is_padded = loss.padding_from is not None or len(classes) % plan.columns
     real_columns = jnp.clip((loss.padding_from or jnp.iinfo(jnp.int32).max) - classes[0], 0, len(classes))
+    reciprocal = functools.partial(registers.reciprocal, target)
 
     def formula(products: list[jax.Array], columns: jax.Array, given: Inputs) -> Outputs:
         # Rounded as cuBLAS would store them, so that a model has the same loss whether or not its logits exist.
-        logits = products[0].astype(x.dtype).astype(jnp.float32)
+        logits = registers.rounded_to_bfloat16(target, products[0])
         logits = logits if bias is None else logits + given.per_column
         shift, label, limit = given.per_row
-        is_label = columns == label
-        dropped = is_label | (columns >= limit) if is_padded else is_label
-        others = jnp.where(dropped, -jnp.inf, logits)
-        capped, slope = softcap.with_slope(others, loss.softcap, x.dtype)
-        values = jnp.exp(capped - shift) if slope is None else jnp.where(dropped, 0.0, jnp.exp(capped - shift))
-        gaps = (logits - shift) * GAP_SCALE if loss.label_smoothing else None
-        gaps = jnp.where(columns >= limit, 0.0, gaps) if is_padded and gaps is not None else gaps
+        take_out = functools.partial(masks.take_out, target, columns=columns, chosen=label, limit=limit)
+        others, at_label = take_out(logits, -jnp.inf)
+        if loss.softcap is None:
+            values, slope = jnp.exp(others - shift), None
+        else:
+            values, slope = softcap.exponential(others, loss.softcap, shift, reciprocal)
+            values, _ = take_out(values, 0.0)
+        gaps = jnp.where(columns < limit, (logits - shift) * GAP_SCALE, 0.0) if loss.label_smoothing else None
         return Outputs(
             elements=values if slope is None else values * slope,
-            row_sums=(values, jnp.where(is_label, logits, 0.0), gaps),
+            row_sums=(values, at_label, gaps),
             largest=others,
             first_largest=others if options.argmax else None,
         )
 
-    limits = jnp.full(labels.shape, real_columns) if is_padded else None
+    limits = jnp.full(labels.shape, real_columns)
     outputs = map_product(
         formula,
         x,

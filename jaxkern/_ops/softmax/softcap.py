@@ -5,12 +5,14 @@ The GPU's own tanh has only 11 good bits, so this is `cap - 2 * cap / (1 + exp(2
 """
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+_LOG2_E = math.log2(math.e)
 _SMALL_CAP = 64  # Up to here, that error is under 2e-5, far below what rounding a logit to 16 bits has cost.
 _MAX_EXPONENT = 120.0  # tanh is long since 1 there, and the reciprocal of 2 ** 120 is still a normal number.
 _RECIPROCAL_BITS = 0x7EF311C7  # Less a float's bits, these are its reciprocal's to within 5%.
@@ -20,7 +22,7 @@ def with_slope(x: jax.Array, cap: float | None, stored_as: Any) -> tuple[jax.Arr
     """The capped x and its derivative, or x and None. x is float32, and was loaded from dtype `stored_as`."""
     if cap is None:
         return x, None
-    e = jnp.exp2(jnp.minimum(x * (2 * math.log2(math.e) / cap), _MAX_EXPONENT))
+    e = jnp.exp2(jnp.minimum(x * (2 * _LOG2_E / cap), _MAX_EXPONENT))
     reciprocal = _reciprocal(1 + e)
     capped = cap - (2 * cap) * reciprocal
     if cap > _SMALL_CAP or stored_as.itemsize > 2:  # Near zero, four terms of the Taylor series are exact.
@@ -28,6 +30,20 @@ def with_slope(x: jax.Array, cap: float | None, stored_as: Any) -> tuple[jax.Arr
         series = x * (1 + square * (-1 / 3 + square * (2 / 15 - square * (17 / 315))))
         capped = jnp.where(square < 1 / 25, series, capped)
     return capped, (e * reciprocal) * (4 * reciprocal)
+
+
+def exponential(
+    x: jax.Array, cap: float, shift: jax.Array, reciprocal: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, jax.Array]:
+    """`exp(capped x - shift)` and the cap's derivative, for the epilogue of a bfloat16 matmul.
+
+    That has no memory traffic to hide behind, so every constant is folded into one multiply-add.
+    """
+    if cap > _SMALL_CAP:
+        capped, slope = with_slope(x, cap, x.dtype)
+        return jnp.exp(capped - shift), slope  # type: ignore[return-value]
+    r = reciprocal(1 + jnp.exp2(x * (2 * _LOG2_E / cap)))
+    return jnp.exp2((cap - shift) * _LOG2_E - r * (2 * cap * _LOG2_E)), 4 * (r - r * r)
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:
