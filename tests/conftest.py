@@ -1,7 +1,6 @@
-import collections
+import functools
 import gc
 import os
-import random
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # Test workers share one GPU.
 # XLA would tune every product of every test, in all the workers that share the GPU at once.
@@ -13,7 +12,7 @@ import numpy as np
 import pytest
 
 import jaxkern
-from tests import support
+from tests import selection, support
 
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.default_backend() == "cpu":  # The tests' programs run once on tiny arrays: optimising them does not pay.
@@ -21,7 +20,7 @@ if jax.default_backend() == "cpu":  # The tests' programs run once on tiny array
 
 
 def pytest_addoption(parser):
-    parser.addoption("--one-in", type=int, default=1, metavar="N", help="run one in N of each test's CPU cases")
+    selection.add_options(parser)
 
 
 def pytest_configure(config):
@@ -33,27 +32,22 @@ def pytest_configure(config):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Every test keeps at least one case, and the same ones on every run."""
-    cases, share, dropped = collections.defaultdict(list), config.getoption("--one-in"), set()
-    for item in items:
-        if not item.get_closest_marker("gpu"):
-            cases[item.nodeid.partition("[")[0]].append(item)
-    for name, each in cases.items():
-        dropped.update(random.Random(name).sample(each, len(each) * (share - 1) // share))
+    dropped = selection.dropped(config, items)
     config.hook.pytest_deselected(items=list(dropped))
     items[:] = [item for item in items if item not in dropped]
 
 
 @pytest.fixture(scope="session", autouse=True)
 def quick_callbacks():
-    """The interpreter makes a callback for every memory access, and needs only ints and NumPy arrays.
+    """The interpreter makes a callback for every memory access, and JAX first puts each argument on a device.
 
-    JAX first puts each argument on a device, which takes longer than all the rest. This fails if JAX renames that step.
+    That takes longer than all the rest, and only indices need it, which repeat. This fails if JAX renames the step.
     """
+    index = functools.cache(lambda value: jax.device_put(np.int32(value), jax.devices("cpu")[0]))
 
-    def call(*args, callback, result_avals, **_):
-        results = callback(*(x.item() if x.dtype == np.int32 and not x.ndim else np.array(x) for x in args))
-        return [np.asarray(y, aval.dtype) for y, aval in zip(results, result_avals, strict=True)]
+    def call(*args, callback, **_):
+        args = (index(x.item()) if x.dtype == np.int32 and not x.ndim else np.array(x) for x in args)
+        return jax.tree.map(np.asarray, callback(*args))
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jax._src.callback.io_callback_impl", call)

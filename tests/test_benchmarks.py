@@ -66,6 +66,7 @@ def test_an_overwriting_contender_runs_again_and_spares_the_shared_inputs():
 @pytest.mark.parametrize(
     ("kind", "options"), [(by_hand.GPT2, {"padding": 3}), (by_hand.Qwen3, {})], ids=["GPT-2", "Qwen3"]
 )
+@pytest.mark.slow
 def test_every_build_of_a_model_computes_the_same(kind, options):
     tokens = np.random.default_rng(0).integers(0, 61, (1, 9), np.int32)
 
@@ -105,6 +106,7 @@ def test_every_build_of_a_model_computes_the_same(kind, options):
         ("DiT", {"layer_norm": 1, "add_layer_norm": 4, "mlp": 2}),
     ],
 )
+@pytest.mark.slow
 def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
     model = ordinary.MODELS[name].clone(layers=2)
     state = jax.eval_shape(functools.partial(train_step.create, model, "accelerate"))
@@ -134,6 +136,7 @@ def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():
 
 
 @pytest.mark.parametrize("op", ["gated_mlp", "mlp", "linear_cross_entropy"])
+@pytest.mark.slow
 def test_the_contenders_of_a_product_agree(op):
     results = products.judged(products.prepare(products.Job(op, 64, 32, 80, chunk_size=16, seconds=1e-3), "JAX")())
     assert {case.OURS, "stock JAX"} <= results.keys() and all(each["ms"] > 0 for each in results.values())
@@ -148,6 +151,7 @@ def test_the_contenders_of_a_product_agree(op):
     ],
     ids=lambda job: job.op,
 )
+@pytest.mark.slow
 def test_the_contenders_of_a_row_op_agree(job, monkeypatch):
     monkeypatch.setattr(modulated, "installed", lambda _: False)
     monkeypatch.setattr(
@@ -166,6 +170,7 @@ def test_a_contender_with_a_wrong_result_gets_no_time():
     }
 
 
+@pytest.mark.slow
 def test_a_worker_can_return_more_than_a_pipe_holds():
     (results,) = harness.in_turns(products.prepare, [(products.Job("mlp", 128, 64, 80, seconds=1e-3), "JAX")])
     assert sum(each.nbytes for each in results[case.OURS]["samples"]) > 1 << 16

@@ -26,6 +26,7 @@ def test_pages(page):
         exec(compile(code, str(page), "exec"), namespace)
 
 
+@pytest.mark.slow
 def test_the_logging_example_prints():
     (code,) = re.findall(r"```python\n(import logging.*?)```", (ROOT / "docs/api.md").read_text(), re.DOTALL)
     result = subprocess.run([sys.executable, "-c", code], cwd=ROOT, capture_output=True, text=True)
@@ -69,6 +70,7 @@ def test_every_link_has_its_file_and_heading():
             assert not anchor or anchor in anchors, f"{page.name}: {file}#{anchor}"
 
 
+@pytest.mark.slow
 def test_benchmarks_say_when_there_is_no_gpu(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
     result = subprocess.run([sys.executable, "-m", "benchmarks", "rope"], cwd=ROOT, capture_output=True, text=True)

@@ -18,6 +18,7 @@ def run(monkeypatch, *arguments):
     train.main()
 
 
+@pytest.mark.slow
 def test_trains_on_a_file_as_stock_does(monkeypatch, tmp_path, capsys):
     (tmp_path / "text").write_text("the quick brown fox jumps over the lazy dog. " * 20)
     losses = []

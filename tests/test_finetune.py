@@ -45,6 +45,7 @@ def logits(folder):
     return jax.jit(model.apply)(variables, np.array([[1, 2, 3]]))
 
 
+@pytest.mark.slow
 def test_it_trains_as_stock_does_and_resumes_to_the_same_bits(run, tmp_path, monkeypatch, capsys):
     losses = run("--output", "unbroken")
     assert "add_rms_norm" in capsys.readouterr().out

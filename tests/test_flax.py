@@ -155,6 +155,7 @@ class Block(nn.Module):
 
 
 @on_both
+@pytest.mark.slow
 def test_lifted_scan_and_remat(platform):
     def gradient(library):
         model = nn.scan(nn.remat(Block), variable_axes={"params": 0}, split_rngs={"params": True}, length=3)(library)
@@ -166,6 +167,7 @@ def test_lifted_scan_and_remat(platform):
     assert len(set(support.cuda_kernels(ours, variables))) == 4
 
 
+@pytest.mark.slow
 def test_train_states_swap_checkpoints_both_ways():
     def create(kind, layers, library):
         model = Block(layers)

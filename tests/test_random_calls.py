@@ -186,6 +186,7 @@ def test_values_and_gradients(name, seed, op):
 
 @seeds
 @pytest.mark.parametrize("op", [jk.gated_mlp, jk.mlp, jk.linear_cross_entropy], ids=lambda op: op.__name__)
+@pytest.mark.slow
 def test_products(name, seed, op):
     draw = Draw(f"{op.__name__} {seed}", name == "mosaic")
     rows, width, columns = (draw.size(8, most if draw.on_gpu else 150) for most in (5000, 2200, 5000))
@@ -222,6 +223,7 @@ def test_dequantize_awq(name, seed):
 
 
 @seeds
+@pytest.mark.slow
 def test_adamw(name, seed):
     draw = Draw(seed, name == "mosaic")
     options = {"b1": draw.choice([0.0, 0.9]), "b2": draw.choice([0.95, 0.999]), "eps": draw.choice([1e-15, 1e-3])}

@@ -39,6 +39,7 @@ def test_a_gradients_tolerance_goes_by_whether_it_is_a_sum():
         assert_matches_reference(op, x[0], scale)
 
 
+@pytest.mark.slow
 def test_mixed_dtypes_and_keywords():
     x = normal(0, (4, 64), BF16)
     assert_matches_reference(jk.add_layer_norm, x, x[::-1], bias=normal(1, 64), dtype="float32", backend="interpret")

@@ -77,7 +77,7 @@ def run(code: str, constraints: str, args: Sequence[tuple[Any, Any]]) -> None:
 
 
 def elementwise(instruction: str, x: jax.Array, layout: Layout) -> jax.Array:
-    """A PTX instruction with no side effect, on each element of a float32 array. `$0` is its result and `$1` its input."""
+    """A PTX instruction with no side effect, on each element of a float32 array: `$0` from `$1`."""
 
     def of_scalar(scalar: ir.Value) -> Any:
         return llvm.inline_asm(scalar.type, [scalar], instruction, "=f,f")

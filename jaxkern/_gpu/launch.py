@@ -106,7 +106,8 @@ def _in_own_buffers(kernel: Callable[..., Any], *operands: Any) -> Any:
     the larger array. Mosaic refuses one that is not aligned to 256 bytes, and a kernel that works in
     place would read garbage. The barriers are gone by the time the program runs.
     """
-    return lax.optimization_barrier(kernel(*lax.optimization_barrier(operands)))
+    # One barrier around all results would read the call's tuple itself, and XLA logs a warning for each such call.
+    return jax.tree.map(lax.optimization_barrier, kernel(*lax.optimization_barrier(operands)))
 
 
 def add_up(partial_sums: list[jax.Array]) -> list[jax.Array]:

@@ -116,7 +116,7 @@ def awq(dequantize, scales, qweight, qzeros):
 def adamw_step(param, g, mu, root_nu):
     tx = jaxkern.optim.adamw(0.1, weight_decay=0.1)
     nu = jnp.square(root_nu.astype(F32) if root_nu.itemsize < 4 else root_nu) + 1
-    state = optax.tree.set(tx.init(param), count=jnp.int32(4), mu=mu, nu=nu)
+    state = optax.tree.set(tx.init(param.astype(nu.dtype)), count=jnp.int32(4), mu=mu, nu=nu)
     param, (moments, *_) = jaxkern.optim.step(tx, g, state, param)
     return param, moments.mu, moments.nu
 

@@ -103,6 +103,7 @@ def test_linear_loss(launches, layout, kind, chunk_size, name):  # noqa: F811
 
 @pytest.mark.parametrize(("chunk_size", "reduction"), [(None, "sum"), (40, "sum"), (40, "none")])
 @pytest.mark.parametrize("classes", [256, 250])
+@pytest.mark.slow
 def test_the_launches_on_split_classes(chunk_size, reduction, classes):
     """The interpreter runs each device's own steps. Some rows are far from their label, and some are ignored."""
     x = (X * np.where(np.arange(SEQ) % 5, 1, 64)[:, None]).astype(BF16)

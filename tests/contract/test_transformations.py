@@ -205,6 +205,7 @@ def test_export_for_cuda_on_an_auto_mesh(op, abstract):
 
 @every_op
 @on_both
+@pytest.mark.slow
 def test_checking_modes(op, platform):
     args = op.inputs(shape=(3, 1, 2, 32))  # A shape of its own, so that no trace comes from a cache.
     inputs = args, support.cotangents_for(op.call, args)
@@ -239,6 +240,7 @@ def test_jvp_on_xla(op):
 
 
 @every_op
+@pytest.mark.filterwarnings("ignore:Some donated buffers")  # Not every op has a result of x's shape.
 def test_eager_and_donated_calls_agree_and_spare_the_callers_arrays(op, kernel):
     original = op.inputs(shape=SMALL)
     args = [jnp.asarray(x) for x in original]

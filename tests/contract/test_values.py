@@ -6,15 +6,17 @@ import pytest
 
 import jaxkern as jk
 from tests import support
-from tests.contract.ops import OPS, every_op
+from tests.contract.ops import OPS, Op, every_op
 from tests.support import BF16, F16, F32
 
 
-@every_op
-@pytest.mark.parametrize("dtype", [F32, BF16, F16])
+@pytest.mark.each_op
+@pytest.mark.parametrize(
+    ("op", "dtype"),
+    [(op, dtype) for op in OPS for dtype in ([BF16] if op.narrow else [F32, BF16, F16])],
+    ids=lambda each: each.name if isinstance(each, Op) else each.dtype.name,
+)
 def test_values_and_gradients(op, backend, dtype):
-    if op.narrow and dtype != BF16:
-        pytest.skip("its own tests cover the other dtypes")
     op.assert_matches_oracle(dtype, (3, 7, 3, 64))  # 63 rows leave a partial tile.
 
 
@@ -31,6 +33,7 @@ def test_many_rows_by_default_run_the_kernel_and_repeat(op, dtype):
 
 
 @every_op
+@pytest.mark.each_op
 @pytest.mark.parametrize("name", ["auto", "mosaic", "xla"])
 def test_lowers_for_cuda_at_full_size(op, name):
     args = op.abstract_inputs(BF16, (4, 4096, 32, 128))

@@ -8,6 +8,8 @@ import pytest
 import jaxkern as jk
 from tests.support import cuda_kernels
 
+pytestmark = pytest.mark.every_case
+
 X = jnp.ones((4, 128))
 
 
@@ -51,6 +53,7 @@ def test_mosaic_does_not_fall_back_on_a_cpu():
         jk.rms_norm(jnp.ones((4, 128)), backend="mosaic")
 
 
+@pytest.mark.slow
 def test_importing_loads_neither_flax_nor_optax():
     code = "import sys, jaxkern; assert not {'flax', 'optax'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)

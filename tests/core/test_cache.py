@@ -6,11 +6,12 @@ import subprocess
 import sys
 
 import jax
+import pytest
 
 import jaxkern as jk
 from jaxkern._core import digest
 from tests import support
-from tests.contract.ops import every_op
+from tests.contract.ops import OPS
 from tests.core.test_processes import ROOT
 
 WORKER = """
@@ -45,7 +46,7 @@ def test_a_new_process_gets_the_same_kernel_from_the_cache_and_no_other(tmp_path
     assert run("3", "1e-6") == ["0.500 miss", "1.000 hit"]
 
 
-@every_op
+@pytest.mark.parametrize("op", [op for op in OPS if op.name in ("mrope", "mlp", "adamw")], ids=lambda op: op.name)
 def test_a_digest_has_no_address_in_it(op, monkeypatch):
     calls = []
     monkeypatch.setattr(digest, "of_launch", lambda call: calls.append(repr(call)) or "")

@@ -6,6 +6,8 @@ import socket
 import subprocess
 import sys
 
+import pytest
+
 ROOT = pathlib.Path(__file__).parents[2]
 
 WORKER = """
@@ -53,10 +55,12 @@ def run_two(arguments):
     return outputs
 
 
+@pytest.mark.slow
 def test_the_scale_gradient_is_summed_over_processes():
     assert all("summed once" in output for output in run_two(lambda address, i: ["-c", WORKER, address, i]))
 
 
+@pytest.mark.slow
 def test_the_example_trains_on_two_processes():
     def arguments(address, i):
         return [str(ROOT / "examples/train.py"), "--steps", "3", "--distributed", address, "2", i]

@@ -27,6 +27,7 @@ def as_ampere(device, monkeypatch):
 
 
 @each_op
+@pytest.mark.slow
 def test_only_wide_rows_take_a_first_pass(op):
     for width, count in [(4096 if op.name == "gated" else 8192, 0), (WIDE, 2)]:
         args = op.abstract_inputs(BF16, (2, 512, width))
@@ -36,11 +37,13 @@ def test_only_wide_rows_take_a_first_pass(op):
 
 @each_op
 @pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.slow
 def test_two_passes_match_the_oracle(kernel, op, dtype):
     op.assert_matches_oracle(dtype, (2, 2 if kernel == "interpret" else 515, WIDE))
 
 
 @pytest.mark.parametrize("op", [jk.layer_norm, jk.softmax])
+@pytest.mark.slow
 def test_a_row_has_the_same_bits_in_any_batch(kernel, op):
     x = normal(0, (3 if kernel == "interpret" else 1031, WIDE + 1)) + 3
     run = jax.jit(lambda x: support.with_gradients(op)((x,), x))

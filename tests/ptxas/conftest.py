@@ -65,7 +65,8 @@ def assemble(monkeypatch, capfd):
             lowered = jax.jit(lambda *args: f(*args), **jit).lower(*shapes)
         kernels = support.kernel_hashes(lowered.as_text())
         compiled = lowered.compile({"xla_gpu_cuda_data_dir": str(cuda)})
-        log = capfd.readouterr().out
+        log, warnings = capfd.readouterr()
+        assert "DynamicSliceFusion" not in warnings
         reports = re.findall(r"entry function '(\w+)' for 'sm_(\d+).*?(\d+) bytes spill stores", log, re.DOTALL)
         assert kernels and len(reports) >= len(kernels - _assembled), "ptxas did not report on every kernel"
         _assembled.update(kernels)

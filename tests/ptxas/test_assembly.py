@@ -40,7 +40,6 @@ def both_passes(op):
 
 
 @every_op
-@pytest.mark.filterwarnings("ignore:Adam's second moment")
 def test_every_op(assemble, op):
     if op.narrow and not has_fused_product():
         pytest.skip("the fused products are for compute capability 9.0")

@@ -71,6 +71,7 @@ def test_whatever_happens_to_the_other_copy(platform, head, other):
 
 
 @pytest.mark.parametrize("head", ["16-bit bias", "16-bit cap"])
+@pytest.mark.slow
 def test_the_two_kernels_agree(kernel, head):
     assert_equal_losses(head, "returned")
 

@@ -20,6 +20,8 @@ from jaxkern._gpu import card
 from tests.rewrite.checks import kernels, reasons
 from tests.support import BF16, make_mesh, normal
 
+pytestmark = pytest.mark.every_case
+
 X, PARAMS = normal(0, (4, 8, 32)), {"scale": normal(1, 32)}
 
 

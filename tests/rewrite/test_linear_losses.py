@@ -35,6 +35,7 @@ def stock(logits, labels=LABELS):
     ],
     ids=["shifted", "shifted later", "capped", "z-loss", "smoothed", "ours"],
 )
+@pytest.mark.slow
 def test_losses(fused_product, loss):
     def f(*args):
         return loss(project(*args))
@@ -71,6 +72,7 @@ def test_an_argmax_of_the_logits_comes_from_the_same_op(kernel, read, dtype, fin
     ],
     ids=["returned", "another axis", "negated", "some classes", "maximum"],
 )
+@pytest.mark.slow
 def test_logits_with_another_reader_keep_the_plain_loss(read):
     def f(*args):
         logits = project(*args)
@@ -87,6 +89,7 @@ def test_a_product_that_moves_its_rows_keeps_the_plain_loss():
     assert_accelerates(f, X.transpose(1, 0, 2), KERNEL, finds={"cross_entropy": 1})
 
 
+@pytest.mark.slow
 def test_a_matrix_on_the_left_under_vmap():
     """As equinox applies its layers."""
 

@@ -130,6 +130,7 @@ def test_a_softmax_alone_is_no_near_miss():
 
 @pytest.mark.parametrize("loss", [stock, jk.cross_entropy], ids=["optax", "ours"])
 @pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.slow
 def test_an_odd_vocabulary_under_a_cap(kernel, loss, tied):
     def head(loss, x, matrix, bias, labels):
         return loss(2 * jnp.tanh((x @ (matrix.T if tied else matrix) + bias)[:, 1:] / 2), labels[:, 1:])

@@ -108,11 +108,13 @@ def out_first(x, gate, up, down):
 @pytest.mark.parametrize(
     "mlp", [packed(lambda y: jnp.split(y, 2, axis=-1)), packed(lambda y: (y[..., :40], y[..., 40:])), out_first]
 )
+@pytest.mark.slow
 def test_other_layouts(fused_product, mlp):
     assert_accelerates(mlp, *ARGS, finds={"gated_mlp": 1})
 
 
 @pytest.mark.parametrize("dtype", [BF16, F16])
+@pytest.mark.slow
 def test_flax_with_float32_parameters_and_biases(fused_product, dtype):
     model = nn.Sequential(
         [nn.Dense(40, dtype=dtype, bias_init=nn.initializers.normal(1)), nn.gelu, nn.Dense(8, dtype=dtype)]
@@ -155,6 +157,7 @@ def test_what_it_leaves_is_reported(mlp, because):
     assert_agree(*both(mlp, *ARGS), 1.6e-2)
 
 
+@pytest.mark.slow
 def test_under_scan_and_checkpoint_the_forward_pass_is_made_twice():
     def stack(x, *matrices):
         return lax.scan(jax.checkpoint(lambda x, _: (x + gated(jax.nn.silu)(x, *matrices) / 4, None)), x, length=2)[0]

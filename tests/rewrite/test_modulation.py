@@ -102,6 +102,7 @@ def block(x, branch, gate, scale, shift):
 
 
 @pytest.mark.parametrize("dtypes", [(F32, F32), (BF16, BF16), (F32, BF16)], ids=str)
+@pytest.mark.slow
 def test_gate_add_norm_and_modulation_are_one_kernel(kernel, dtypes):
     stream, others = dtypes
     args = X.astype(stream), *(each.astype(others) for each in (BRANCH, GATE, SCALE, SHIFT))

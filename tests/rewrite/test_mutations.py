@@ -144,6 +144,7 @@ def check(pattern, seed, rate):
 
 
 @pytest.mark.parametrize("pattern", [rms_norm, layer_norm, adaln, loss, sliced_loss, rope, written_rope, tied, mlp])
+@pytest.mark.slow
 def test_mutants_keep_their_meaning(pattern):
     assert check(pattern, 0, rate=0)
     found = [check(pattern, seed, rate=0.12) for seed in range(24)]

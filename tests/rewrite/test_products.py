@@ -114,6 +114,7 @@ STACKED = X.astype(BF16), normal(6, (3, 16, 16)) / 4
 @pytest.mark.parametrize(
     "stack", [scanned(dense), scanned(jax.checkpoint(dense), reverse=True), scanned(jax.jit(dense), unroll=2)]
 )
+@pytest.mark.slow
 def test_a_scan_stacks_bfloat16_gradients_with_the_same_bits(stack):
     gradient = jax.make_jaxpr(jax.grad(lambda m: jk.accelerate(stack)(STACKED[0], m)[1].sum()))(STACKED[1])
     results = {str(var.aval) for eqn in gradient.eqns if eqn.primitive.name == "scan" for var in eqn.outvars}
@@ -131,6 +132,7 @@ def test_only_a_small_gradient_is_made_apart_from_its_stack(width, barriers):
     assert str(gradient).count("optimization_barrier") == barriers
 
 
+@pytest.mark.slow
 def test_second_derivatives_through_those_gradients():
     def curvature(f):
         gradient = jax.grad(lambda matrices: f(STACKED[0], matrices)[1].sum())

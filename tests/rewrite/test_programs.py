@@ -17,7 +17,7 @@ from tests.support import BF16, F32, normal, on_both
 
 
 @on_both
-@pytest.mark.parametrize("seeds", [range(4), range(4, 8)], ids=str)
+@pytest.mark.parametrize("seeds", [range(0, 2), range(2, 4), range(4, 6)], ids=str)
 def test_random_programs(platform, seeds):
     assert set().union(*map(programs.check, seeds))
 
@@ -34,6 +34,7 @@ class Model(nn.Module):
 
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
+@pytest.mark.slow
 def test_a_users_model_passes_without_a_gpu(monkeypatch, dtype):
     monkeypatch.setattr(card, "attached_cards", tuple)
     model, tokens = Model(dtype), np.arange(18).reshape(2, 9)

@@ -111,6 +111,7 @@ def test_a_head_norm_before_it(kernel, norm, rope, dtype):
 
 
 @pytest.mark.parametrize("name", ["pairs", "backwards", "partial", "for each example", "set into x"])
+@pytest.mark.slow
 def test_a_head_norm_and_learned_angles(name):
     assert_accelerates(lambda x, scale, a: SPELLINGS[name](head_norm(x, scale), a), X, SCALE, ANGLES, finds=FUSED)
 

@@ -39,6 +39,7 @@ def loss_of(logits, dtype=BF16):
 
 
 @pytest.mark.parametrize("logits", [in_flax, cast_after_the_lookup, two_lookups])
+@pytest.mark.slow
 def test_its_gradient_is_never_rounded_to_16_bits(fused_product, logits):
     loss = loss_of(logits)
     assert CHANGE in changes(jk.accelerate(loss), TABLE)
@@ -61,6 +62,7 @@ def test_its_gradient_is_never_rounded_to_16_bits(fused_product, logits):
     ],
     ids=["vmap", "checkpoint", "second derivative"],
 )
+@pytest.mark.slow
 def test_transformations(transform):
     loss = loss_of(in_flax)
     assert_agree(*(jax.jit(transform(f))(TABLE) for f in (jk.accelerate(loss), loss)), 1.6e-2)

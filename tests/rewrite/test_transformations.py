@@ -75,6 +75,7 @@ def test_around_a_transformation(name):
 
 
 @pytest.mark.parametrize("name", TRANSFORMATIONS)
+@pytest.mark.slow
 def test_under_a_transformation(name):
     fast, plain = (TRANSFORMATIONS[name](f) for f in (jk.accelerate(model), model))
     assert kernels(fast, *ARGS) == ALL
@@ -83,6 +84,7 @@ def test_under_a_transformation(name):
 
 
 @pytest.mark.parametrize("name", ["checkpoint with a policy", "scan of a checkpoint"])
+@pytest.mark.slow
 def test_jaxs_next_checkpoint(name):
     jax.config.update("jax_remat3", True)
     try:
@@ -104,6 +106,7 @@ def test_it_can_be_pickled(library, fast):
     assert_agree(copy(X), norm(X, SCALE), 1e-6)
 
 
+@pytest.mark.slow
 def test_every_kernel_runs(kernel):
     with jax.default_matmul_precision("highest"):
         assert_accelerates(scanned(model), *ARGS, finds=ALL)
@@ -131,6 +134,7 @@ def test_second_derivatives():
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
 @pytest.mark.parametrize("spec", [P("a"), P(("a", "b")), P("a", "b")], ids=str)
+@pytest.mark.slow
 def test_rows_split_over_a_mesh(kind, spec):
     with jax.set_mesh(make_mesh(kind, kind)):
         x, labels = jax.device_put((X, LABELS), spec)
@@ -218,6 +222,7 @@ def test_a_mutable_array_is_read_when_the_program_says():
     assert_agree(jax.jit(jk.accelerate(f))(X), jax.jit(f)(X), 1e-6)
 
 
+@pytest.mark.slow
 def test_linen_with_dropout_and_batch_statistics():
     class Net(nn.Module):
         @nn.compact
@@ -260,6 +265,7 @@ NNX_CALLS = {
 
 @pytest.mark.parametrize("jit", [nnx.jit, lambda f: f], ids=["jit", "eager"])
 @pytest.mark.parametrize("name", NNX_CALLS)
+@pytest.mark.slow
 def test_nnx_state_is_updated_as_before(name, jit):
     def two_steps(wrap):
         net, step = Stateful(), jit(functools.partial(NNX_CALLS[name], wrap))
@@ -300,6 +306,7 @@ def test_a_module_that_changes_has_to_be_an_argument():
         jk.accelerate(lambda x: net(x))(X)
 
 
+@pytest.mark.slow
 def test_equinox():
     key = jax.random.key(0)
     layers = [eqx.nn.Linear(32, 32, key=key), eqx.nn.Lambda(jnp.tanh), eqx.nn.Dropout(), eqx.nn.LayerNorm(32)]
@@ -344,6 +351,7 @@ def test_a_jitted_function_is_compiled_once(caplog):
     assert "Compiling" not in caplog.text
 
 
+@pytest.mark.slow
 def test_jaxs_checking_modes():
     with checking_leaks(), jax.enable_checks(), jax.debug_nans():
         assert_agree(*both(scanned(model), *ARGS), 1e-5)

@@ -17,7 +17,8 @@ from jaxkern._engines.products.registers import LAYOUT
 from jaxkern._gpu import inline
 from jaxkern._gpu.card import Target
 
-# In wgmma's layout, a thread has these columns of two rows, counted from its first. Registers alternate between the rows.
+# In wgmma's layout, a thread has these columns of two rows, counted from its first.
+# Its registers alternate between the rows.
 _OFFSETS = [start + i for start in range(0, BOX, 8) for i in range(2)]
 _ROWS = 2
 

@@ -133,8 +133,7 @@ class Fused(LinearLoss):
         statistics = Statistics(shift, own + jnp.where(far, second.others, first.others), picked)
         if first.gaps is not None:
             gaps = jnp.where(ignored, 0, jnp.where(far, second.gaps, first.gaps))
-            terms = jnp.full_like(gaps, loss.padding_from or operands.classes.size)
-            statistics = statistics._replace(gaps=gaps, terms=terms)
+            statistics = statistics._replace(gaps=gaps)
         if argmax is not None:
             argmax = jnp.where(_label_wins(first.label_logit, labels, first), labels, argmax)
         # Only the matrix's gradient reads x.

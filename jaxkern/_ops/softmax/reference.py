@@ -53,7 +53,7 @@ class Statistics(NamedTuple):
     picked: Any  # The label's logit.
     # Only for label smoothing. A plain sum of the logits would lose the gaps between them where all are huge.
     gaps: Any = None  # The sum of (logit - largest) * GAP_SCALE.
-    terms: Any = None  # How many classes that sum is over.
+    terms: Any = None  # How many classes that sum is over, for merging the parts of a row.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -106,7 +106,7 @@ class Loss:
         if self.label_smoothing < 1:
             loss += (1 - self.label_smoothing) * (largest - statistics.picked)
         if self.label_smoothing:
-            loss -= statistics.gaps * (self.label_smoothing / GAP_SCALE / statistics.terms)
+            loss -= statistics.gaps * (self.label_smoothing / GAP_SCALE / (self.padding_from or operands.classes.size))
         if self.z_loss:
             loss += self.z_loss * jnp.square(largest + log_total)
         # A product, so that the gradient of a row with a bad label is NaN too.

@@ -50,6 +50,7 @@ def decoded(moment):
 
 
 @pytest.mark.parametrize("step", [optim.step, two_passes])
+@pytest.mark.slow
 def test_a_step_is_exact_but_for_the_rounding_of_its_moments(backend, step):
     tx = adamw(0.1, weight_decay=0.1)
     params, state = stepped(adamw(0.1, backend="xla"), tree(0), range(3))
@@ -68,6 +69,7 @@ def test_a_step_is_exact_but_for_the_rounding_of_its_moments(backend, step):
     [(F32, {"max_grad_norm": 1.0}), (BF16, {"stochastic_rounding": True}), (F16, {"master_weights": True})],
     ids=str,
 )
+@pytest.mark.slow
 def test_the_kernel_rounds_as_the_reference_does(kernel, dtype, options):
     def make(backend):
         return adamw(2**-7, seed=3, backend=backend, **options)
@@ -81,6 +83,7 @@ def test_the_kernel_rounds_as_the_reference_does(kernel, dtype, options):
             assert_close(a, b) if support.is_float(a) else assert_same_bits(a, b)
 
 
+@pytest.mark.slow
 def test_large_leaves_take_the_kernel_on_either_path():
     tx, params = adamw(0.1), [jax.ShapeDtypeStruct((1024, 1024), F32)] * 150
     for step in (optim.step, two_passes):
@@ -96,6 +99,7 @@ def test_a_block_holds_zero_and_a_small_neighbour(name):
 
 
 @long_run
+@pytest.mark.slow
 def test_the_second_moment_follows_slow_changes(name):
     """Its neighbours keep the scale where it is, and each step moves it by a hundredth of a code."""
     tx, params = optim.adam(1e-3, moment_bits=8, backend=name), jnp.zeros(4096)
@@ -130,6 +134,7 @@ def test_a_square_that_overflows_spoils_no_neighbour(backend):
 
 
 @pytest.mark.parametrize("wrapped", [False, True])
+@pytest.mark.slow
 def test_a_skipped_step_changes_no_bit(backend, wrapped):
     tx = optim.apply_if_finite(adamw(0.1), 1) if wrapped else adamw(0.1, skip_nonfinite=True)
     params, state = stepped(tx, tree(0, shapes=SHAPES[:1]), [0])
@@ -172,6 +177,7 @@ def test_the_state_takes_at_most_2_15_bytes_a_parameter():
         assert sum(x.size * x.dtype.itemsize for x in state) <= 2.15 * sum(x.size for x in params)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
     tx, params = adamw(0.1, master_weights=True, max_grad_norm=1.0), tree(0, BF16)
     half, fresh = stepped(tx, params, [0, 1]), (params, tx.init(params))
@@ -187,6 +193,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path):
 @pytest.mark.parametrize(
     ("kind", "name"), [(AxisType.Explicit, "interpret"), (AxisType.Explicit, "auto"), (AxisType.Auto, "auto")]
 )
+@pytest.mark.slow
 def test_a_mesh_changes_neither_the_layout_nor_the_step(kind, name):
     # The second leaf's rows have three blocks, and the third's shards end inside one.
     shapes, specs = [(32, 256), (32, 192), (4098,)], [jax.P("a", "b"), jax.P("a", "b"), jax.P("a")]
@@ -214,6 +221,7 @@ def test_whole_blocks_are_not_gathered(kind):
 
 
 @pytest.mark.parametrize("step", [optim.step, two_passes])
+@pytest.mark.slow
 def test_in_host_memory(backend, step, monkeypatch):
     monkeypatch.setattr(host, "PIECE", 8192)
     params, tx = tree(0, shapes=[(130, 128), (48, 100)]), optim.cpu_adamw(0.1, eps=1.0, moment_bits=8)
@@ -226,6 +234,7 @@ def test_in_host_memory(backend, step, monkeypatch):
 
 @pytest.mark.parametrize("kind", [jaxkern.nnx.Optimizer, nnx.Optimizer])
 @pytest.mark.parametrize("make", [optim.inject_hyperparams(optim.adamw), optim.cpu_adamw], ids=["injected", "pieces"])
+@pytest.mark.slow
 def test_in_nnx(kind, make, monkeypatch):
     monkeypatch.setattr(host, "PIECE", 4096)
     model = nnx.Linear(128, 64, rngs=nnx.Rngs(0))
@@ -239,6 +248,7 @@ def test_in_nnx(kind, make, monkeypatch):
     assert kind is nnx.Optimizer or jax.tree.structure(optimizer.opt_state) == structure
 
 
+@pytest.mark.slow
 def test_vmap_and_strict_promotion(kernel):
     tx, params = adamw(0.1), jnp.stack(tree(0, shapes=[(4096,)] * 2))
     with jax.numpy_dtype_promotion("strict"), jax.numpy_rank_promotion("raise"):

@@ -43,6 +43,7 @@ def test_injected_hyperparameters_without_jit():
     np.testing.assert_allclose(optim.step(tx, params, tx.init(params), params)[0], 0.5, rtol=1e-5)
 
 
+@pytest.mark.slow
 def test_one_bad_microbatch_costs_one_update(backend):
     tx, params = optim.MultiSteps(optim.adamw(1e-2, skip_nonfinite=True), 2), jnp.ones(2)
     grads = jnp.ones((40, 2)).at[6, 0].set(jnp.inf)

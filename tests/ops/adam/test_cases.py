@@ -12,6 +12,8 @@ from jaxkern import optim
 from tests import support
 from tests.support import BF16, F16, F32, assert_close, assert_same_bits, normal
 
+pytestmark = pytest.mark.filterwarnings("ignore:Adam's second moment stalls")  # Some moments have 16 bits on purpose.
+
 # Thousands of steps are too many for the interpreter.
 long_run = pytest.mark.parametrize("name", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
 

@@ -11,6 +11,8 @@ from jaxkern import optim
 from jaxkern._ops.adam import host
 from tests.support import BF16, assert_close, assert_same_bits, normal, on_both
 
+pytestmark = pytest.mark.filterwarnings("ignore:Adam's second moment stalls")  # Some moments have 16 bits on purpose.
+
 OPTIONS = {"weight_decay": 0.1, "mask": [True, False, True, True], "master_weights": True, "max_grad_norm": 1.0}
 
 
@@ -36,6 +38,7 @@ def train(tx, steps, carry=None):
 
 @on_both
 @pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["step", "update"])
+@pytest.mark.slow
 def test_equals_adamw_with_the_state_on_the_host(platform, wrap):
     params, state = train(wrap(optim.cpu_adamw(0.1, **OPTIONS)), range(3))
     assert_close(params, train(optim.adamw(0.1, **OPTIONS), range(3))[0])
@@ -54,6 +57,7 @@ def test_parameters_are_ready_straight_after_each_step(platform):
         np.testing.assert_allclose(params, 1 - 0.001 * i, rtol=2e-6)
 
 
+@pytest.mark.slow
 def test_runs_eagerly():
     tx = optim.cpu_adamw(0.1, **OPTIONS)
     assert_close(optim.step(tx, tree(1), tx.init(tree(0)), tree(0))[0], train(tx, [0])[0])
@@ -86,6 +90,7 @@ def test_the_state_can_be_donated_alone(platform, step):
     assert (new.sharding.memory_kind, state[0].mu.sharding.memory_kind) == ("device", "pinned_host")
 
 
+@pytest.mark.slow
 def test_jitted_in_the_interpreter():
     got, want = (train(optim.cpu_adamw(0.1, **OPTIONS, backend=name), [0]) for name in ("interpret", "xla"))
     assert_close(got[0], want[0])

@@ -16,6 +16,8 @@ from jaxkern import optim
 from tests import support
 from tests.support import BF16, F32, assert_close, assert_same_bits, f64, normal
 
+pytestmark = pytest.mark.filterwarnings("ignore:Adam's second moment stalls")  # Some moments have 16 bits on purpose.
+
 SCHEDULE = optax.linear_schedule(0.125, 0.0, 8)  # Exact in float32.
 
 
@@ -87,6 +89,7 @@ def test_step_equals_optax(backend, name):
 
 
 @pytest.mark.parametrize("name", WRAPPERS)
+@pytest.mark.slow
 def test_update_equals_optax_inside_its_wrappers(kernel, name):
     assert_as_optax(WRAPPERS[name], two_passes)
 
@@ -120,6 +123,8 @@ def test_only_a_chain_that_ends_in_adam_takes_one_pass():
     assert in_place_results(optim.chain(optax.clip_by_global_norm(1.0), optim.adamw(0.1))) == ["adam", "sum_of_squares"]
 
 
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore:links before Adam")
 def test_a_clipping_link_sees_scaled_gradients_on_either_path(backend):
     tx = optim.chain(optax.clip_by_global_norm(8.0), optim.adamw(0.1, eps=0.1, max_grad_norm=1.0))
     got, want = (train(tx, tree(0), step=step, loss_scale=jnp.float32(4)) for step in (optim.step, two_passes))
@@ -150,6 +155,7 @@ def test_without_bias_correction(backend):
 
 
 @pytest.mark.parametrize("options", [{"master_weights": True}, {"stochastic_rounding": True, "seed": 3}], ids=str)
+@pytest.mark.slow
 def test_16_bit_steps_agree_on_every_path(kernel, options):
     def result(name, step):
         return train(optim.adamw(2**-7, backend=name, **options), tree(0, BF16), step=step, steps=[0])
@@ -191,6 +197,7 @@ def test_complex_leaves_take_the_reference():
     ],
     ids=["plain", "master", "stochastic"],
 )
+@pytest.mark.slow
 def test_a_resumed_run_equals_an_unbroken_one(tmp_path, options):
     tx, params = optim.adamw(SCHEDULE, **options), jax.tree.map(jnp.asarray, tree(0, BF16))
     with ocp.StandardCheckpointer() as checkpointer:
@@ -203,6 +210,7 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, options):
 @pytest.mark.parametrize(
     ("kind", "name"), [(AxisType.Explicit, "interpret"), (AxisType.Explicit, "auto"), (AxisType.Auto, "auto")]
 )
+@pytest.mark.slow
 def test_a_tree_of_mixed_shardings(kind, name):
     mesh = support.make_mesh(kind, kind)
     specs = {"dense": {"kernel": jax.P("a", "b"), "bias": jax.P("b")}, "gain": jax.P()}
@@ -264,6 +272,7 @@ def test_integers_beyond_32_bits():
     assert state[-1].grad_norm == 5
 
 
+@pytest.mark.slow
 def test_a_step_with_every_option_exports_and_passes_jaxs_checks():
     options = {"max_grad_norm": 1.0, "skip_nonfinite": True, "stochastic_rounding": True, "b1": 0.0}
     tx, params = optim.adamw(SCHEDULE, **options), [jnp.ones((3, 2), BF16), jnp.ones(2)]

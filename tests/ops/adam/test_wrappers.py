@@ -142,6 +142,7 @@ def test_the_check_gives_up_after_so_many_steps():
     assert np.isnan(params["dense"]["kernel"]).sum() == 1 and state.notfinite_count == 2
 
 
+@pytest.mark.slow
 def test_a_skipped_step_keeps_the_state_of_earlier_links():
     def make(lib):
         return lib.apply_if_finite(lib.chain(optax.add_noise(0.1, 0.5, key=0), optax.trace(0.5), adamw(lib)), 2)
@@ -170,6 +171,7 @@ def test_16_bit_recipes_step_as_without_the_wrapper(name, option):
     assert_same_bits(kernel_after(WRAPPERS[name](optim, make)(0), 1 + (name == "MultiSteps")), kernel_after(make(0), 1))
 
 
+@pytest.mark.slow
 def test_muon_runs_beside_ours():
     def make(lib):
         labels = {"dense": {"kernel": "muon", "bias": "adam"}, "gain": "adam"}
@@ -225,6 +227,7 @@ def test_on_a_mesh(way, step):
         assert_close(jax.jit(sharded)(*jax.device_put((grads, params), (specs, specs))), want)
 
 
+@pytest.mark.slow
 def test_state_in_host_memory():
     def make(adam):
         return optim.apply_if_finite(optim.MultiSteps(groups(optim, adam(0.1, max_grad_norm=1.0)), 2), 2)

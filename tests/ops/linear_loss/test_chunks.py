@@ -27,6 +27,7 @@ def test_chunks_add_up_in_float32(name, reduction):
     assert f(np.ones((1024, 1), BF16), np.zeros((1, 2), BF16))[1][1].tolist() == [[-512, 512]]
 
 
+@pytest.mark.slow
 def test_chunks_on_the_kernels(kernel):
     """One number's rounding error is small by chance, so the mean is checked together with the rows' losses."""
     labels = np.arange(150).reshape(3, 50) * 7 % 201
@@ -70,6 +71,7 @@ def test_a_reduced_loss_takes_three_products(name, reduction, products):
     assert len(re.findall(r" dot\(", text)) == products
 
 
+@pytest.mark.slow
 def test_a_loss_scale_reaches_float16_gradients_before_they_underflow():
     x, kernel, labels = normal(0, (64, 16), F16), (normal(1, (16, 40)) / 4).astype(F16), np.arange(64) % 40
 
@@ -100,6 +102,7 @@ def test_a_loss_scale_saves_a_tiny_float16_probability(name):
     ],
     ids=["vmap", "checkpoint", "second derivative", "scan", "jvp"],
 )
+@pytest.mark.slow
 def test_transformations(transform, reduction):
     def of(chunk_size):
         return lambda x: loss(x, x.T / 3, np.arange(10), reduction=reduction, chunk_size=chunk_size).sum()

@@ -40,16 +40,19 @@ def with_logits(logits, labels, **options):
     return np.asarray(losses), np.asarray(pullback(jnp.ones_like(losses))[0])
 
 
+@pytest.mark.slow
 def test_each_row_has_its_own_cotangent(backend):
     _, pullback = jax.vjp(lambda kernel: loss(bf16([[1], [2], [3]]), kernel, np.array([0, 0, 1])), jnp.zeros((1, 2)))
     assert pullback(jnp.array([0.0, 2, 3]))[0].tolist() == [[2.5, -2.5]]
 
 
+@pytest.mark.slow
 def test_the_bias_counts_once(backend):
     got = loss(bf16([[0]]), np.ones((1, 2), np.float32), np.array([0]), bias=np.float32([2, 0]))
     assert got.item() == pytest.approx(0.126928, abs=1e-6)
 
 
+@pytest.mark.slow
 def test_a_tied_table_gets_both_gradients(backend):
     def tied(table, dtype):
         return loss(table[:1].astype(dtype), table, np.array([1]), transposed=True, reduction="sum")
@@ -59,15 +62,18 @@ def test_a_tied_table_gets_both_gradients(backend):
         assert_close((value, gradient), (1.313262, np.array([[1.462117], [-0.731059]])), tolerance)
 
 
+@pytest.mark.slow
 def test_padding_is_no_class_under_a_cap(backend):
     assert with_logits([[-5, -5, -5]], [1], softcap=1.0)[0].item() == pytest.approx(1.098612, abs=4e-4)
 
 
+@pytest.mark.slow
 def test_the_caps_derivative(backend):
     assert_close(with_logits([[60, 0]], [1], softcap=30.0), (np.array([28.92083]), np.array([[0.070651, -1]])), 4e-3)
 
 
 @pytest.mark.parametrize("softcap", [None, 1000.0])
+@pytest.mark.slow
 def test_exponentials_neither_overflow_nor_cancel(backend, softcap):
     logits = np.zeros((300, 1001))
     logits[[0, 1, 2, 3, 290], [7, 0, 0, 0, 1000]] = [200, 12, -3e4, 1e30, 64]
@@ -85,6 +91,7 @@ def test_exponentials_neither_overflow_nor_cancel(backend, softcap):
     assert np.isfinite(gradient).all()
 
 
+@pytest.mark.slow
 def test_a_bias_of_minus_infinity_removes_a_class(backend):
     x, kernel, labels, bias = arguments(20, 16, 304)
     bias[100:], labels = -np.inf, labels % 100
@@ -107,6 +114,7 @@ def test_a_float32_bias_is_not_rounded(backend, dtype):
 
 
 @pytest.mark.parametrize("classes", [64, 61])
+@pytest.mark.slow
 def test_smoothing_on_huge_logits(backend, classes):
     x, kernel, bias = np.zeros((2, 8), BF16), np.zeros((8, classes), BF16), np.full(classes, -1e9, np.float32)
     losses = jax.jit(functools.partial(loss, bias=bias, label_smoothing=0.1))(x, kernel, np.array([0, 5]))
@@ -141,6 +149,7 @@ def test_a_second_derivative_by_weights_that_are_zero(options):
     assert_close(ours, stock, 1.6e-2)
 
 
+@pytest.mark.slow
 def test_ignored_rows_count_for_nothing_and_bad_labels_give_nan(backend):
     losses, gradient = with_logits([[1e4, 0, 0], [0, 0, 0]], [-100, 1])
     assert losses[0] == 0 and not gradient[0].any() and np.isfinite(gradient).all()
@@ -158,6 +167,7 @@ def test_ignored_rows_count_for_nothing_and_bad_labels_give_nan(backend):
     ids=str,
 )
 @pytest.mark.parametrize("classes", [200, 393])
+@pytest.mark.slow
 def test_options_on_ragged_shapes(kernel, options, classes):
     check(*arguments(270, 72, classes), **options)
 
@@ -205,6 +215,7 @@ def test_weights_and_reductions(reduction, chunk_size):
 
 
 @pytest.mark.parametrize("chunk_size", [None, 2])
+@pytest.mark.slow
 def test_a_mean_over_nothing_is_zero(backend, chunk_size):
     f = functools.partial(loss, labels=np.full(4, -100), reduction="mean", chunk_size=chunk_size)
     assert not any(np.any(each) for each in jax.tree.leaves(jax.value_and_grad(f, (0, 1))(*arguments(4, 8, 16)[:2])))
@@ -213,6 +224,7 @@ def test_a_mean_over_nothing_is_zero(backend, chunk_size):
 @pytest.mark.parametrize(
     "options", [{}, {"softcap": 0.5, "chunk_size": 4}, {"softcap": 1.0, "label_smoothing": 0.1}], ids=str
 )
+@pytest.mark.slow
 def test_argmax_is_the_first_of_the_largest_logits(backend, options):
     logits = np.full((7, 403), -9.0, np.float32)
     logits[[1, 1, 2, 2, 3, 3, 4, 5, 5], [5, 300, 5, 300, 70, 6, 402, 200, 201]] = [8, 8, 8, 8, 8, 8, -1, 30, 31]
@@ -221,6 +233,7 @@ def test_argmax_is_the_first_of_the_largest_logits(backend, options):
     assert argmax.tolist() == logits.argmax(-1).tolist() == [0, 5, 5, 6, 402, 201, 0]
 
 
+@pytest.mark.slow
 def test_argmax_is_the_first_nan(backend):
     bias = np.zeros(400, np.float32)
     bias[[150, 390]] = np.nan
@@ -230,6 +243,7 @@ def test_argmax_is_the_first_nan(backend):
 
 @pytest.mark.parametrize("options", [{"z_loss": 0.1, "label_smoothing": 0.2}, {"softcap": 2.0}], ids=str)
 @pytest.mark.parametrize("read", ["loss", "picked"])
+@pytest.mark.slow
 def test_first_and_second_derivatives_of_the_fused_way(options, read):
     """On float32, which only the kernels' references take, so that rounding hides no fault."""
     x, kernel, labels, bias = arguments(9, 16, 24, F32)

@@ -35,6 +35,7 @@ def test_each_gelu_is_its_own(activation, want):
 
 
 @pytest.mark.parametrize("activation", ACTIVATION_ORACLES)
+@pytest.mark.slow
 def test_activations_and_slopes_element_by_element(kernel, activation):
     """In float16, which tells the two GELUs apart. The products only pass each number on."""
     x, eye = (
@@ -52,16 +53,19 @@ def test_activations_and_slopes_element_by_element(kernel, activation):
     ("gated", "activation", "dtype"),
     [(True, "relu", F16), (True, "gelu", BF16), (False, "relu", BF16), (False, "relu2", F16)],
 )
+@pytest.mark.slow
 def test_against_the_oracle(kernel, gated, activation, dtype):
     check(gated, 70, 64, 136, activation=activation, dtype=dtype)
 
 
 @pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.slow
 def test_a_ragged_tile_leaks_into_no_sum(backend, gated):
     check(gated, 1031, 72, 200)
 
 
 @pytest.mark.parametrize("gated", [True, False])
+@pytest.mark.slow
 def test_one_row_and_widths_that_need_padding(kernel, gated):
     check(gated, 1, 77, 301)
 
@@ -75,6 +79,7 @@ def test_many_tiles_on_each_plan(gated, shape):
 
 
 @pytest.mark.parametrize("plan", [Plan(rows=192, cluster_size=1), Plan(64, 256, band_bytes=0)], ids=str)
+@pytest.mark.slow
 def test_other_plans_are_free_of_races(plan):
     x, gate, up, _ = (jnp.asarray(each, BF16) for each in arguments(True, 400, 136, 136))
     forward = Forward(Options("silu"), saves_slopes=True, plan=plan)
@@ -82,6 +87,7 @@ def test_other_plans_are_free_of_races(plan):
     assert_close(forward("interpret", operands), forward.reference(operands))
 
 
+@pytest.mark.slow
 def test_transposed_matrices_give_the_same(kernel):
     x, gate, up, down = (each.astype(BF16) for each in arguments(True, 70, 72, 136))
 
@@ -124,6 +130,7 @@ def test_it_saves_no_more_than_the_products_and_the_hidden_layer(gated, activati
     assert [x.dtype for x in jax.tree.leaves(pullback) if x.shape == (9, 24)] == [BF16] * count
 
 
+@pytest.mark.slow
 def test_slopes_are_written_only_for_a_backward_pass_that_reads_them():
     def results(f):
         text = support.cuda_text(f, *arguments(True, 16, 32, 64))

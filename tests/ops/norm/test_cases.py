@@ -33,6 +33,7 @@ def test_a_huge_mean_costs_no_accuracy(backend):
 
 
 @pytest.mark.parametrize("width", [5000, 9000, 140_000])  # In a block, in a cluster, and in two passes.
+@pytest.mark.slow
 def test_wide_rows_far_from_zero_among_others(kernel, width):
     """Such rows take a second exchange, and the rest do not."""
     rows = 2**23 // width if kernel == "mosaic" else 7 if width < 2**17 else 2
@@ -128,6 +129,7 @@ def test_each_row_count_gets_its_own_grid(kernel):
 
 
 @pytest.mark.parametrize("width", [100, 8200])
+@pytest.mark.slow
 def test_a_nan_stays_in_its_row(kernel, width):
     x = normal(0, (5, width))
     run = jax.jit(lambda x: (jk.layer_norm(x), jax.grad(lambda x: jnp.sin(jk.layer_norm(x)).sum())(x)))

@@ -5,6 +5,8 @@ import pytest
 import jaxkern as jk
 import jaxkern.reference
 
+pytestmark = pytest.mark.every_case
+
 X = jnp.ones((2, 8))
 
 

@@ -33,6 +33,7 @@ def check(shape, gate, *params, dtypes=(F32, F32, F32)):
 
 
 @pytest.mark.parametrize("tokens", [1, 2, 7, 37])
+@pytest.mark.slow
 def test_any_number_of_tokens(kernel, tokens):
     check((3, tokens, 72), *[(3, 1, 72)] * 3, dtypes=(BF16, BF16, BF16))
 
@@ -47,11 +48,13 @@ def test_any_number_of_tokens(kernel, tokens):
     ],
     ids=["vectors", "examples", "frames", "tokens"],
 )
+@pytest.mark.slow
 def test_parameters_of_different_shapes(backend, gate, scale, bias):
     check((2, 3, 5, 40), gate, scale, bias, dtypes=(BF16, F32, F16))
 
 
 @pytest.mark.parametrize("width", [1152, 3072, 33000])
+@pytest.mark.slow
 def test_a_row_over_a_block_a_cluster_and_two_passes(kernel, width):
     check((2, 3, width), *[(2, 1, width)] * (2 + (width < 4096)), dtypes=(BF16, BF16, F32))
 
@@ -107,6 +110,7 @@ def test_a_vector_beside_a_parameter_for_each_example_on_an_explicit_mesh():
         assert_close(run(*jax.device_put((args, dy), ((P("a"), P("b"), P("a")), P("a")))), want)
 
 
+@pytest.mark.slow
 def test_a_token_has_the_same_bits_alone_as_in_its_example(kernel):
     x, residual, *params = (normal(i, (3, tokens, 200), BF16) for i, tokens in enumerate([9, 9, 1, 1, 1]))
     run = support.with_gradients(lambda x, residual: gated(True, x, residual, *params))

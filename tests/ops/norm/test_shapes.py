@@ -126,6 +126,7 @@ def test_lowers_for_cuda(shape, dtype):
 
 
 @pytest.mark.parametrize("centre", [False, True])
+@pytest.mark.slow
 def test_two_passes_over_split_rows(kernel, centre):
     """The design for the widest rows, on narrower ones and under vmap."""
     x, dy, dsum = (normal(i, (2, 5, 4601)) + np.float32(i == 0) * 50 for i in range(3))

@@ -34,6 +34,7 @@ def in_steps(kernel, interpret, operands, parts=2):
 
 
 @pytest.mark.parametrize(("centre", "width", "tokens"), [(False, 200, 5), (True, 72, 1), (True, 9000, 3)])
+@pytest.mark.slow
 def test_a_shards_kernels(kernel, centre, width, tokens):
     """These are the kernels that several GPUs would run, so one GPU can test them."""
     shape = (2 if kernel == "interpret" else 301, tokens, width)
@@ -52,6 +53,7 @@ def test_a_shards_kernels(kernel, centre, width, tokens):
 
 
 @pytest.mark.parametrize("width", [1152, 2560])
+@pytest.mark.slow
 def test_a_16_bit_shard_that_is_no_whole_number_of_loads(kernel, width):
     x, scale = normal(0, (3 if kernel == "interpret" else 1031, 2 * width), BF16), normal(1, 2 * width)
     options, operands = checked(x, scale, centre=True, epsilon=1e-6, scale_offset=0.0, dtype=None)

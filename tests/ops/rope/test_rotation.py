@@ -26,6 +26,7 @@ def unit_heads(*tokens, width=2):
 @pytest.mark.parametrize(
     ("width", "rotary_dim"), [(2, None), (80, None), (96, 24), (64, 16), (128, 64), (256, 64), (510, None)]
 )
+@pytest.mark.slow
 def test_widths(kernel, interleaved, width, rotary_dim):
     options = {"theta": 5e5, "rotary_dim": rotary_dim, "interleaved": interleaved}
     shape = (2, 5, 3, width) if kernel == "interpret" else (2, 257, 7, width)
@@ -45,6 +46,7 @@ def test_widths(kernel, interleaved, width, rotary_dim):
 
 @STYLES
 @pytest.mark.parametrize(("width", "rotary_dim", "heads"), [(128, 64, 8), (64, 16, 9), (96, 40, 3), (82, 32, 4)])
+@pytest.mark.slow
 def test_reusing_the_input_changes_no_bits(kernel, interleaved, width, rotary_dim, heads):
     shape = (8, 3 if kernel == "interpret" else 1031, heads, width)
     values, dy = normal(0, shape, BF16), normal(1, shape, BF16)
@@ -141,6 +143,7 @@ def test_tables_of_other_dtypes_and_partial_width(backend, interleaved):
 
 
 @pytest.mark.parametrize(("tokens", "dtype"), [(1031, BF16), (18547, BF16), (4097, F32)])
+@pytest.mark.slow
 def test_every_entry_of_a_learned_tables_gradient(backend, tokens, dtype):
     tokens = tokens // 64 if backend == "interpret" else tokens
     x, dy = (normal(i, (1, tokens, 3, 32)) for i in (0, 1))

@@ -42,6 +42,7 @@ def test_what_does_not_turn_stays(backend):
     ("width", "sections", "interleaved"), [(128, (24, 20, 20), False), (256, (11, 11, 10), False), (80, (8, 12), True)]
 )
 @pytest.mark.parametrize("norm", [False, True], ids=["rope", "rms_norm_rope"])
+@pytest.mark.slow
 def test_exact_at_long_positions(kernel, alternate, width, sections, interleaved, norm):
     options = {"rotary_dim": 2 * sum(sections), "interleaved": interleaved}
     options |= {"sections": sections, "interleaved_sections": alternate}
@@ -57,12 +58,14 @@ def test_exact_at_long_positions(kernel, alternate, width, sections, interleaved
     assert_matches_oracle(call, oracle, normal(0, shape), *[normal(1, width)] * norm)
 
 
+@pytest.mark.slow
 def test_float_positions_get_gradients(backend):
     oracle = functools.partial(support.rope_oracle, sections=CONFIG.sections)
     assert_matches_oracle(functools.partial(jk.rope, config=CONFIG), oracle, X, 9 * normal(1, (5, 3)))
 
 
 @pytest.mark.parametrize("shape", [(5,), (1, 5), (2, 5)])
+@pytest.mark.slow
 def test_text_needs_only_one_position(backend, shape):
     positions = positions_for(*shape)
     plain = jk.rope(X, positions)

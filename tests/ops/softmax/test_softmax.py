@@ -19,6 +19,7 @@ def loss_and_gradient(logits, labels, **options):
 
 
 @pytest.mark.parametrize("width", WIDTHS)
+@pytest.mark.slow
 def test_widths(width, request):
     on_gpu = request.node.get_closest_marker("gpu")
     rows = 2**22 // width + 3 if on_gpu else 3
@@ -44,6 +45,7 @@ def test_lowers_for_cuda(width):
 @pytest.mark.parametrize(
     ("rows", "width", "dtype"), [(7, 100, F32), (3, 1000, BF16), (3, 2056, BF16), (5, 2049, F32), (2, 8197, BF16)]
 )
+@pytest.mark.slow
 def test_reusing_the_logits_changes_no_bit(kernel, rows, width, dtype):
     rows = rows * 1001 if kernel == "mosaic" else rows  # Enough blocks at once for a race to show.
     values, labels = normal(0, (rows, width), dtype), np.random.default_rng(1).integers(0, width, rows, np.int32)
@@ -62,6 +64,7 @@ def test_only_reused_logits_share_a_buffer_with_their_gradient(reuse):
     assert ("output_operand_alias<" in launch) == reuse
 
 
+@pytest.mark.slow
 def test_a_split_row_has_the_same_loss_in_any_batch(kernel):
     rows = 515 if kernel == "mosaic" else 3
     x, labels = normal(0, (rows, 20000)), np.arange(rows)
@@ -86,6 +89,7 @@ def test_smoothing_on_rows_of_huge_logits(backend, width):
     assert np.isfinite(gradient).all()
 
 
+@pytest.mark.slow
 def test_a_part_of_a_row_that_is_all_minus_infinity(backend):
     x = jnp.full((1, 32768), -jnp.inf).at[0, -1].set(0)
     loss, gradient = loss_and_gradient(x, jnp.array([32767]))
@@ -124,6 +128,7 @@ def test_the_loss_is_not_rounded_to_16_bits(backend):
     assert loss.dtype == F32 and loss[0] == pytest.approx(10.8249, abs=1e-4)
 
 
+@pytest.mark.slow
 def test_sharded_classes_exchange_only_row_statistics():
     mesh = support.make_mesh(*[jax.sharding.AxisType.Explicit] * 2)
     x, labels = normal(0, (6, 256)) * 3, np.array([0, 127, 128, 255, -100, 5], np.int32)
@@ -173,6 +178,7 @@ def test_the_caps_derivative(backend):
 
 @pytest.mark.parametrize("dtype", [F32, BF16])
 @pytest.mark.parametrize(("softcap", "spread"), [(1.0, 30), (30.0, 1), (30.0, 10), (64.0, 0.01), (1e6, 3)])
+@pytest.mark.slow
 def test_a_cap_is_accurate_near_zero_and_when_it_saturates(kernel, softcap, spread, dtype):
     x, labels = (normal(0, (5, 8197)) * spread).astype(dtype), np.arange(5) * 999
     x[0, 1:3] = -np.inf, np.inf if softcap < 100 else 0
