@@ -38,6 +38,8 @@ class Route(NamedTuple):
                 rest = cls.to(biased[0], softcap, biased[1])
                 if rest.start.dtype.itemsize != 2:  # cuBLAS adds a bias at no cost, and float32 rounds alike anywhere.
                     break
+                if rest.start.dtype == jnp.float16 != biased[1].dtype:  # Its gradient would underflow with the logits'.
+                    break
                 return rest._replace(steps=(*steps, *rest.steps))
             else:
                 break

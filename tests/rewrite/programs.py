@@ -183,9 +183,9 @@ class Program:
             logits = self.touch(4 * self.touch(jnp.tanh(logits / 4)))
         return self.touch(logits.astype(F32 if self.dtype == F16 else self.pick(logits.dtype, F32, F32)))
 
-    def losses(self, logits, labels):
-        """Each row's."""
-        t, kind = self.touch, self.pick("optax", "gather", "one-hot", "smoothed", "z-loss", "entropy")
+    def losses(self, logits, labels, finite=True):
+        """Each row's. The last three kinds multiply every log-probability, so they need finite ones."""
+        t, kind = self.touch, self.pick("optax", "gather", "z-loss", *["one-hot", "smoothed", "entropy"] * finite)
         if kind == "optax":
             return optax.softmax_cross_entropy_with_integer_labels(logits, labels)
         if kind == "z-loss":
@@ -204,11 +204,14 @@ class Program:
 
     def loss(self, x):
         logits, labels, kept = self.logits(x), self.labels(), self.mask(BATCH, SEQ)
-        masking = self.pick(None, None, "bias", "classes", "rows")
+        masking = self.pick(None, None, "bias", "classes", "rows", "-inf")
         if masking == "bias":  # The rows whose label is removed are masked afterwards.
             allowed, dtype = self.mask(self.classes), self.pick(F32, logits.dtype)
             logits = logits + jnp.asarray(np.where(allowed, 0, self.fill(dtype)), dtype)
             kept &= allowed[labels]
+        elif masking == "-inf":
+            allowed = self.mask(self.classes) | np.isin(np.arange(self.classes), labels)
+            logits = logits + jnp.asarray(np.where(allowed, 0, -np.inf), self.pick(F32, logits.dtype))
         elif masking == "classes":
             allowed = self.mask(*logits.shape) | (labels[..., None] == np.arange(self.classes))
             logits = jnp.where(allowed, logits, self.fill(logits.dtype))
@@ -216,7 +219,7 @@ class Program:
             logits = jnp.where(kept[..., None], logits, self.fill(logits.dtype))
         if self.chance(0.2):
             logits, labels, kept = logits[:, :-1], labels[:, :-1], kept[:, :-1]
-        losses = self.touch(self.losses(logits, labels), 0.15).astype(F32)
+        losses = self.touch(self.losses(logits, labels, finite=masking != "-inf"), 0.15).astype(F32)
         if masking or self.chance(0.5):
             losses = self.pick(lambda: losses * kept, lambda: jnp.where(kept, losses, 0))()
         return losses / 16 if self.chance(0.7) else (losses / 16).sum()

@@ -9,15 +9,15 @@ from jax import lax
 
 import jaxkern as jk
 from tests.rewrite.checks import kernels
-from tests.support import BF16, F32, normal
+from tests.support import BF16, F32, make_mesh, normal
 
 xent = optax.softmax_cross_entropy_with_integer_labels
 X, KERNEL, BIAS = normal(0, (2, 8, 16), BF16), normal(1, (16, 45), BF16) * 2, normal(2, 45) * 3
 LABELS = np.arange(16).reshape(2, 8) * 7 % 45
 
 
-def picked(log_p):
-    return -jnp.take_along_axis(log_p, LABELS[..., None], -1)[..., 0]
+def picked(log_p, labels=LABELS):
+    return -jnp.take_along_axis(log_p, labels[..., None], -1)[..., 0]
 
 
 def entropy(log_p):
@@ -68,6 +68,20 @@ def assert_equal_losses(head, other):
 @pytest.mark.parametrize("platform", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
 def test_whatever_happens_to_the_other_copy(platform, head, other):
     assert_equal_losses(head, other)
+
+
+@pytest.mark.parametrize("manual", [False, True], ids=["explicit", "shard_map"])
+def test_on_a_mesh(manual):
+    def margin(x, labels, kernel):
+        policy, other = (jax.nn.log_softmax(30 * jnp.tanh((x @ kernel + BIAS.astype(BF16)) / 30)) for _ in range(2))
+        return picked(policy, labels) - picked(other, labels), entropy(other)
+
+    with jax.set_mesh(make_mesh(*[jax.sharding.AxisType.Explicit] * 2)):
+        rows = jax.P("a", "b")
+        f = jax.shard_map(margin, in_specs=(rows, rows, jax.P()), out_specs=rows) if manual else margin
+        args = *jax.device_put((X, LABELS), rows), KERNEL
+        assert kernels(jk.accelerate(f), *args) == {"linear_cross_entropy": 1}
+        assert not np.any(jax.jit(lambda *args: jax.vjp(jk.accelerate(f), *args)[0])(*args)[0])
 
 
 @pytest.mark.parametrize("head", ["16-bit bias", "16-bit cap"])

@@ -65,7 +65,7 @@ def test_a_closed_over_ref_is_never_read_while_tracing(monkeypatch, jit, shape, 
             ref[...] += 1
             return norm(x, ref[...]), None
 
-        step = jit(wrap(lambda x: lax.scan(body, x, length=2)[0]))
+        step = jit(jax.value_and_grad(wrap(lambda x: jnp.sin(lax.scan(body, x, length=2)[0]).sum())))
         return step(X), step(X), ref[...]
 
     assert_as_written(two_calls)

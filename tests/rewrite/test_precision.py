@@ -10,7 +10,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 
 import jaxkern as jk
 from tests.rewrite.checks import assert_accelerates, assert_left_alone, both, kernels, reasons
-from tests.support import BF16, F32, cuda_text, f64, loss_oracle, normal, relative_error
+from tests.support import BF16, F16, F32, cuda_text, f64, loss_oracle, normal, relative_error
 
 xent = optax.softmax_cross_entropy_with_integer_labels
 X, SCALE = normal(0, (4, 16)), normal(1, 16)
@@ -33,11 +33,28 @@ def test_a_float32_bias_stays_float32(width, finds):
 
     bias = normal(2, 64) / 4 - 12
     assert kernels(jk.accelerate(losses), x, kernel, bias) == {finds: 1}
+
+    def with_gradient(f, x, kernel, bias):
+        y, pullback = jax.vjp(lambda bias: f(x, kernel, bias), bias)
+        return np.asarray(y), np.asarray(pullback(normal(3, 8).astype(y.dtype))[0])
+
     with jax.enable_x64():
-        exact = np.asarray(loss_oracle(f64(x) @ f64(kernel) + f64(bias), labels))
-    ours, stock = (relative_error(f(x, kernel, bias), exact) for f in (jax.jit(jk.accelerate(losses)), losses))
-    assert ours < 1.25 * stock
+        exact = with_gradient(lambda x, kernel, bias: loss_oracle(x @ kernel + bias, labels), *f64((x, kernel, bias)))
+    ours, stock = (
+        list(map(relative_error, with_gradient(f, x, kernel, bias), exact))
+        for f in (jax.jit(jk.accelerate(losses)), losses)
+    )
+    assert ours[0] < 1.25 * stock[0] and ours[1] < 2 * stock[1]  # The other classes' terms are rounded as logits are.
     assert_accelerates(masked, x, kernel, np.where(np.arange(64) == 3, MIN, bias), finds={finds: 1})
+
+
+def test_the_gradient_of_a_float32_bias_on_float16_logits_does_not_underflow():
+    def f(bias, x, kernel):
+        return xent(jnp.matmul(x, kernel) + bias, np.zeros(2, int)).sum()
+
+    args = np.float32([0, -20]), np.ones((2, 8), F16), np.zeros((8, 2), F16)
+    assert kernels(jk.accelerate(f), *args) == {"cross_entropy": 1}
+    assert jax.jit(jax.grad(jk.accelerate(f)))(*args)[1] == pytest.approx(2 * np.exp(-20), rel=1e-5)
 
 
 @pytest.mark.parametrize("fill", [-1e9, MIN])

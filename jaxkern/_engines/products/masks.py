@@ -9,8 +9,8 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
-from jaxlib.mlir.dialects import arith
 
 from jaxkern._engines.products.plan import BOX
 from jaxkern._engines.products.registers import LAYOUT
@@ -35,7 +35,7 @@ def take_out(
 
     def emit(values: list[ir.Value], chosen: list[ir.Value], limit: list[ir.Value]) -> list[list[ir.Value]]:
         f32 = ir.F32Type.get()
-        nothing = arith.constant(f32, -0.0)  # LLVM drops a sum with this.
+        nothing = mgpu.c(-0.0, f32)  # LLVM drops a sum with this.
         masked: list[Any] = list(values)
         taken = [inline.register([nothing] * 2)] * len(values)
         for row in range(_ROWS):

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._core import dot, partition
+from jaxkern._core import dot, partition, precision
 from jaxkern._core.backend import Backend
 from jaxkern._engines.products import plan
 from jaxkern._ops.linear_loss import kernels
@@ -45,24 +45,32 @@ def of_operands(
     if offset is not None:
         dx += offset[..., None] * lax.broadcast_to_rank(jnp.sum(matrix, int(not transposed), jnp.float32), dx.ndim)
 
-    def summed(left: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
-        """The cotangent of a matrix that `left` meets."""
-        scaled = (left.astype(jnp.float32) * factor[..., None]).astype(values.dtype)
+    def summed(left: jax.Array, scaled: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+        """The cotangent of a matrix that `left` meets. `scaled` is `left` times the factor."""
         if offset is None:
             return dot.matrix_cotangent(scaled, values, transposed=transposed, dtype=dtype)
         smoothing = jnp.expand_dims(jnp.sum(left.astype(jnp.float32) * offset[..., None], rows), int(not transposed))
         return dot.matrix_cotangent(scaled, values, transposed=transposed, dtype=jnp.float32) + smoothing
 
+    of_x = None if x is None else (x, (x.astype(jnp.float32) * factor[..., None]).astype(x.dtype))
     if dtypes.bias is None:
-        return Operands(dx, None if x is None else summed(x, sum_dtype(dtypes)), None, None, None)
+        return Operands(dx, of_x and summed(*of_x, sum_dtype(dtypes)), None, None, None)
     # The bias is a row of the matrix that meets ones in x, so the same matmul can give its gradient.
     # That would move the boundaries between devices, if they split the rows of the matrix.
-    ones, axis = jnp.stack([jnp.ones_like(factor, values.dtype)] * plan.ALIGNMENT, axis=-1), int(transposed)
-    if x is None or partition.device_count(x) > 1:
-        dmatrix, dbias = None if x is None else summed(x, sum_dtype(dtypes)), summed(ones)
+    of_ones, axis = _ones_and_factor(factor, values.dtype), int(transposed)
+    if of_x is None or partition.device_count(x) > 1:
+        dmatrix, dbias = of_x and summed(*of_x, sum_dtype(dtypes)), summed(*of_ones)
     else:
-        dmatrix, dbias = jnp.split(summed(jnp.concatenate([x, ones], axis=-1)), [x.shape[-1]], axis)
-    return Operands(dx, dmatrix, lax.index_in_dim(dbias, 0, axis, keepdims=False), None, None)
+        joined = (jnp.concatenate(pair, axis=-1) for pair in zip(of_x, of_ones, strict=True))
+        dmatrix, dbias = jnp.split(summed(*joined), [x.shape[-1]], axis)
+    return Operands(dx, dmatrix, jnp.sum(dbias, axis), None, None)
+
+
+def _ones_and_factor(factor: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+    """Columns that add up to one, and columns that add up to the factor with twice the bits that `dtype` has."""
+    column, high = lax.broadcast_to_rank(jnp.arange(plan.ALIGNMENT), factor.ndim + 1), precision.rounded(factor, dtype)
+    parts = jnp.where(column == 0, high[..., None], jnp.where(column == 1, (factor - high)[..., None], 0))
+    return jnp.where(column == 0, jnp.ones_like(parts), 0).astype(dtype), parts.astype(dtype)
 
 
 @of_operands.defjvp

@@ -100,18 +100,25 @@ class CrossEntropy(OpWithBackward):
         )
         return lax.psum(sums, over.total)._replace(largest=largest)
 
-    def save(self, operands: Operands, results: Statistics, differentiated: Operands) -> BackwardOperands:
+    def save(self, operands: Operands, results: Statistics, differentiated: Operands) -> Any:
         per_row = PerRow(operands.labels, results.largest)
-        return BackwardOperands(operands.logits, operands.classes, operands.bias, per_row)
+        picked = None if operands.bias is None else results.picked
+        return BackwardOperands(operands.logits, operands.classes, operands.bias, per_row), picked
 
-    def backward(self, backend: Backend, saved: BackwardOperands, cotangents: Statistics, dtypes: Any) -> Operands:
+    def backward(self, backend: Backend, saved: Any, cotangents: Statistics, dtypes: Any) -> Operands:
+        saved, picked = saved
         # The largest logit is only a shift. The caller may leave any of the others unused.
         used = cotangents.total, cotangents.picked
         dtotal, dpicked = (jnp.zeros_like(saved.per_row.largest) if each is None else each for each in used)
         deach = None if cotangents.gaps is None else cotangents.gaps * GAP_SCALE
         per_row = saved.per_row._replace(dtotal=dtotal, dpicked=dpicked, deach=deach)
         dlogits = CrossEntropyBackward(self.loss)(backend, saved._replace(per_row=per_row))
-        dbias = None if saved.bias is None else jnp.sum(dlogits, tuple(range(dlogits.ndim - 1)), jnp.float32)
+        if saved.bias is None:
+            return Operands(logits=dlogits, labels=None, classes=None)
+        # The label's entry is a row's largest by far, so the bias gets that one unrounded.
+        at_label = _cotangent(self.loss, picked, self.loss.slope(picked), per_row.label, per_row)
+        is_label = per_row.label[..., None] == lax.broadcast_to_rank(saved.classes, dlogits.ndim)
+        dbias = jnp.where(is_label, at_label[..., None], dlogits.astype(jnp.float32)).sum(tuple(range(picked.ndim)))
         return Operands(logits=dlogits, labels=None, classes=None, bias=dbias)
 
 

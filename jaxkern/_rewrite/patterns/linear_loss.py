@@ -34,7 +34,7 @@ def rewrite(graph: Graph, node: Node) -> None:
         try:
             linear.check(graph)
             if linear.bias or route.start.dtype != linear.x.dtype:
-                raise Mismatch("the logits are rounded a second time, or get a second bias")
+                raise Mismatch("the logits are rounded again, or get a second bias, or a float32 bias on float16")
             _replace(graph, node, route, linear, _argmaxes(route, but=node))
         except Mismatch as mismatch:
             raise NearMiss(ops.NAME, str(mismatch)) from None
@@ -57,10 +57,13 @@ def _replace(graph: Graph, node: Node, route: Route, linear: Linear, argmaxes: d
         changes[f"vocabulary of {count} padded to {operands.classes.size}"] = padded != options
         with notes.scope(PLACED):
             statistics, argmax = jax.tree.map(lambda y: y.reshape(labels.shape), ops.results(padded, operands, backend))
-        return route.for_kept_rows(statistics), [each.for_kept_rows(argmax) for each in argmaxes.values()]
+        return route.for_kept_rows(statistics._replace(terms=None)), [
+            each.for_kept_rows(argmax) for each in argmaxes.values()
+        ]
 
     inputs = linear.x, table, route.bias, node.operands.labels
-    first, *_ = graph.replace([*node.outputs, *argmaxes], replacement, *inputs, at=node)
+    read = jax.tree.leaves(node.results._replace(terms=None))  # Only the plain loss's own merge needs that.
+    first, *_ = graph.replace([*read, *argmaxes], replacement, *inputs, at=node)
     first.notes += [Note(None, change) for change, made in changes.items() if made]
     for lookup in (each for each in lookups if each.inputs[0] is not table):  # Its result is cast instead.
         gather = functools.partial(rebind, lookup, params=lookup.params)

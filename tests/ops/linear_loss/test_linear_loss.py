@@ -189,10 +189,12 @@ def test_other_dtypes_take_the_plain_losss_kernels(kernel, dtype):
     [((1031, 136, 50257), {"transposed": True}), ((4099, 1032, 3080), {}), ((2051, 264, 9000), {"softcap": 5.0})],
 )
 def test_many_tiles_on_each_plan(shape, options):
-    x, *rest = arguments(*shape)
+    x, kernel, labels, bias = arguments(*shape)
     x[[700, 1030]] *= 64  # These are redone.
+    # Their few huge logits decide the error. The oracle rounds those after its bias, so it must meet none there.
+    bias[[*labels[[700, 1030]], *np.argsort(np.float32(x[[700, 1030]]) @ kernel)[:, -16:].ravel()]] = 0
     with jk.use_backend("mosaic"):
-        check(x, *rest, **options)
+        check(x, kernel, labels, bias, **options)
 
 
 @pytest.mark.parametrize("reduction", ["none", "sum", "mean"])
