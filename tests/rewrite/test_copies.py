@@ -112,3 +112,12 @@ def test_a_frozen_copy_may_hold_the_scale_in_16_bits():
     scale = normal(3, 16)
     assert kernels(jk.accelerate(norm), X, scale) == {"rms_norm": 1}
     np.testing.assert_array_equal(*(jax.jit(jk.accelerate(norm))(X, each) for each in (scale, scale.astype(BF16))))
+
+
+def test_two_norms_of_one_input_both_take_the_kernel():
+    def f(x, *scales):
+        return [x * lax.rsqrt(jnp.mean(x * x, -1, keepdims=True) + 1e-3) * scale for scale in scales]
+
+    args = X, normal(3, 16, BF16), normal(3, 16, BF16)
+    assert kernels(jk.accelerate(f), *args) == {"rms_norm": 2}
+    np.testing.assert_array_equal(*jax.jit(jk.accelerate(f))(*args))

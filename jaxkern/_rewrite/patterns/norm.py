@@ -94,7 +94,7 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
     try:
         if spread is None:
             raise Mismatch(next((why for node, why in algebra.failures.items() if node in path), _OTHER_ROOT))
-        results, affine = _results(algebra, spread)
+        results, affine = _results(algebra, spread, root)
         if 0 < spread.epsilon < _MIN_EPSILON:
             raise Mismatch(f"epsilon comes to {spread.epsilon:.2g} beside the mean square, too little for float32")
         if not algebra.is_modulated(affine) and all(_modulates(user) for value in results for user in readers(value)):
@@ -112,10 +112,16 @@ def _replace(graph: Graph, algebra: NormAlgebra, root: Node, path: list[Node]) -
         raise NearMiss(name, str(mismatch)) from None
 
 
-def _results(algebra: NormAlgebra, spread: Spread) -> tuple[list[Value], Affine]:
+def _results(algebra: NormAlgebra, spread: Spread, root: Node) -> tuple[list[Value], Affine]:
     """The last values that are `normalised * scale + bias` and leave no intermediate behind, with scale and bias."""
     inverse_root = Polynomial.of(Quantity("spread", True, spread), -0.5)
     forms = algebra.affine_forms((X - MEAN if spread.centre else X) * inverse_root, leading=X * inverse_root)
+    # Another norm of the same input has a root of its own, and is found from there.
+    after_root = {root.output}
+    for value in algebra.known:
+        if value.node and not after_root.isdisjoint(value.node.inputs):
+            after_root.add(value)
+    forms = {value: form for value, form in forms.items() if value in after_root}
     if not forms:
         stopped = (node for node in algebra.failures if node.name != "end")
         after = (
