@@ -116,12 +116,13 @@ def _results(algebra: NormAlgebra, spread: Spread, root: Node) -> tuple[list[Val
     """The last values that are `normalised * scale + bias` and leave no intermediate behind, with scale and bias."""
     inverse_root = Polynomial.of(Quantity("spread", True, spread), -0.5)
     forms = algebra.affine_forms((X - MEAN if spread.centre else X) * inverse_root, leading=X * inverse_root)
-    # Another norm of the same input has a root of its own, and is found from there.
+    # Another norm of the same input is found from its own root, unless it has the same scale and bias too.
     after_root = {root.output}
     for value in algebra.known:
         if value.node and not after_root.isdisjoint(value.node.inputs):
             after_root.add(value)
-    forms = {value: form for value, form in forms.items() if value in after_root}
+    own = {form for value, form in forms.items() if value in after_root}
+    forms = {value: form for value, form in forms.items() if form in own}
     if not forms:
         stopped = (node for node in algebra.failures if node.name != "end")
         after = (
