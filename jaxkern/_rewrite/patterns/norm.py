@@ -121,8 +121,8 @@ def _results(algebra: NormAlgebra, spread: Spread, root: Node) -> tuple[list[Val
     for value in algebra.known:
         if value.node and not after_root.isdisjoint(value.node.inputs):
             after_root.add(value)
-    own = {form for value, form in forms.items() if value in after_root}
-    forms = {value: form for value, form in forms.items() if form in own}
+    own = {value: form for value, form in forms.items() if value in after_root}
+    forms = {value: form for value, form in forms.items() if value not in own and form in own.values()} | own
     if not forms:
         stopped = (node for node in algebra.failures if node.name != "end")
         after = (
