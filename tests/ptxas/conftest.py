@@ -57,7 +57,7 @@ def assemble(monkeypatch, capfd):
     monkeypatch.setenv("CUDA_ROOT", str(cuda))
     monkeypatch.setenv("MOSAIC_GPU_DUMP_PTXAS", "1")
     card = KNOWN[capability]
-    sharding = jax.sharding.SingleDeviceSharding(absent_device(card))
+    sharding = jax.sharding.make_single_device_sharding(absent_device(card))
 
     def assemble(f, *shapes, **jit):
         shapes = jax.tree.map(lambda x: x.update(sharding=sharding), shapes)

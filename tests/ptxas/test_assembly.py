@@ -98,7 +98,7 @@ def norm_with(plan, x):
 def test_bad_ptx_fails(assemble, monkeypatch):
     ptx = inline.ptx
     monkeypatch.setattr(inline, "ptx", lambda code, *rest: ptx(f"no.such.instruction; {code}", *rest))
-    with pytest.raises(jax.errors.JaxRuntimeError, match="Pass pipeline failed"):
+    with pytest.raises(jax.errors.JaxRuntimeError, match=r"[Pp]ass pipeline failed"):
         assemble(functools.partial(jk.layer_norm, epsilon=0.125), ROWS)
 
 

@@ -120,7 +120,10 @@ class Exponentials(Kernel):
                 lax.empty((*shift.shape, len(operands.classes)), operands.x.dtype),
                 jnp.ones(shift.shape, bool),
             )
-        plan = self.plan or plans.exponentials(operands.x.shape[-1], capped=bool(self.options.loss.softcap))
+        loss, biased = self.options.loss, operands.bias is not None
+        plan = self.plan or plans.exponentials(
+            operands.x.shape[-1], capped=bool(loss.softcap), smoothed=bool(loss.label_smoothing), biased=biased
+        )
         return _exponentials(
             self.options, plan, Target(target.card, target.interpret), Shifted(operands, shift, stale, redo)
         )
