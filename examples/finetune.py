@@ -73,6 +73,8 @@ def resume(checkpoints: ocp.CheckpointManager, trained: Any, run: dict[str, Any]
         return 0
     if done > args.steps:
         sys.exit(f"error: {args.output} holds a run of {done} steps, more than --steps {args.steps}")
+    # After one read fails, each that is still under way would print a traceback of its own.
+    usual_hook, sys.unraisablehook = sys.unraisablehook, lambda _: None
     try:
         saved = checkpoints.metadata(done).custom_metadata or {}
         if "model" in saved:  # A checkpoint of jaxkern 0.3 knows its model only by name.
@@ -88,6 +90,7 @@ def resume(checkpoints: ocp.CheckpointManager, trained: Any, run: dict[str, Any]
     except Exception as error:  # orbax and tensorstore raise many kinds, and bare ones.
         cause = str(error).partition("\n")[0][:200]
         sys.exit(f"error: the checkpoint {checkpoints.directory / str(done)} is damaged or cut short: {cause}")
+    sys.unraisablehook = usual_hook
     print(f"resumed after step {done}")
     return done
 
