@@ -9,7 +9,7 @@ import sys
 from benchmarks import adam, harness, modulated, norms, report, rope, rows, saved
 
 OPS = {
-    **dict.fromkeys(("adam", "adam_wrapped", "adam_8_bits"), adam.cases),
+    **dict.fromkeys(("adam", "adam_wrapped", "adam_16_bits", "adam_8_bits"), adam.cases),
     **dict.fromkeys(("layer_norm", "rms_norm", "add_layer_norm", "add_rms_norm", "wrappers"), norms.cases),
     **dict.fromkeys(("gated_norm", "norm_shard"), modulated.cases),
     **dict.fromkeys(("rope", "apply_rope", "rms_norm_rope", "mrope", "token_tables"), rope.cases),

@@ -1,4 +1,4 @@
-"""One AdamW step on a tree of float32 leaves, with donated buffers: alone, in a wrapper, or with 8-bit moments."""
+"""One AdamW step on a tree, with donated buffers: alone, in a wrapper, on 16-bit weights, or with 8-bit moments."""
 
 import dataclasses
 import math
@@ -123,6 +123,39 @@ class Recipe(Adam):
 
 
 @dataclasses.dataclass(frozen=True)
+class SixteenBits(Adam):
+    """The default step on 16-bit parameters and gradients, which rounds stochastically. optax's does not."""
+
+    dtype: str = "bfloat16"
+    op = "adam_16_bits"
+    tolerance = 4e-3
+
+    @property
+    def label(self) -> str:
+        return f"{super().label}, {self.dtype}"
+
+    @property
+    def bytes(self) -> int:
+        return ((14 if self.dtype == "bfloat16" else 18) + 2 * self.clip) * sum(map(math.prod, TREES[self.tree]))
+
+    def inputs(self) -> Any:
+        return optax.tree.cast(super().inputs(), self.dtype)
+
+    def expected(self, inputs: Any) -> Sequence[jax.Array]:
+        return super().expected(optax.tree.cast(inputs, jnp.float32))
+
+    def contenders(self) -> dict[str, Contender]:
+        def clipped(wrappers: Any, adams: Any) -> Contender:
+            adamw = adams.adamw(RATE, weight_decay=DECAY)
+            return stepping(wrappers.chain(*[optax.clip_by_global_norm(1.0)] * self.clip, adamw))
+
+        found = {OURS: clipped(optim, optim)}
+        if self.dtype == "float16":  # optax's moments underflow there.
+            return found
+        return found | {"optax": clipped(optax, optax), "our Adam in optax's": clipped(optax, optim)}
+
+
+@dataclasses.dataclass(frozen=True)
 class EightBits(Adam):
     """A first step does not depend on how its moments are stored, so the check is the same."""
 
@@ -172,6 +205,8 @@ def cases(op: str) -> list[Case]:
     if op == "adam_wrapped":
         wrappers = ("unwrapped", "partition", "inject_hyperparams", "apply_if_finite", "MultiSteps")
         return [Recipe(tree, wrapper=wrapper) for tree in models for wrapper in wrappers]
+    if op == "adam_16_bits":
+        return [SixteenBits(tree, **way) for tree in models for way in ({}, {"clip": True}, {"dtype": "float16"})]
     if op == "adam_8_bits":
         return [EightBits(tree) for tree in models]
     found: list[Case] = [Adam(tree) for tree in reversed(TREES)]

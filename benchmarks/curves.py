@@ -21,7 +21,7 @@ RUNS = {
     "jaxkern": [],
     "stock, another seed": ["--stock", "--seed", "1"],
     "jaxkern, bf16 with master weights": ["--weights", "master"],
-    "jaxkern, bf16 with stochastic rounding": ["--weights", "stochastic"],
+    "jaxkern, bf16 by default": ["--weights", "stochastic"],
     "jaxkern, 8-bit moments": ["--moment-bits", "8"],
 }
 

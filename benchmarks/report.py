@@ -17,7 +17,7 @@ _FEW = {
     *("65536 x 1024", "16384 x 4096", "4096 x 16384", "1336 x 50257"),
     *("256 x 256 x 1024", "14 x 4096 x 1152", "85 x 256 x 3072"),
     *("GPT-2 124M", "GPT-2 124M, clipped", "Llama-shaped 362M, clipped", "200 leaves of 16384"),
-    *(case.label for case in adam.cases("adam_wrapped")),
+    *(case.label for op in ("adam_wrapped", "adam_16_bits") for case in adam.cases(op)),
 }
 _LAUNCHES = {
     "graph_launches": "CUDA graphs",

@@ -41,7 +41,7 @@ LARGE = Size(width=768, layers=6, context=512, batch=32, steps=400, learning_rat
 HEAD = 64
 BFLOAT16_RECIPES = {
     "master": lambda seed: {"master_weights": True, "mu_dtype": jnp.float32, "nu_dtype": jnp.float32},
-    "stochastic": lambda seed: {"stochastic_rounding": True, "seed": seed},
+    "stochastic": lambda seed: {"seed": seed},  # Stochastic rounding is the default.
 }
 
 

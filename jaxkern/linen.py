@@ -14,10 +14,10 @@ from flax.linen.dtypes import canonicalize_dtype
 from flax.linen.fp8_ops import OVERWRITE_WITH_GRADIENT
 from flax.training import train_state
 
-from jaxkern._ops.adam.one_pass import step_with
 from jaxkern._ops.norm import layers
 from jaxkern._ops.rope.api import rope
 from jaxkern._ops.rope.config import RopeConfig
+from jaxkern._optim import protocol
 
 __all__ = ["LayerNorm", "RMSNorm", "RoPE", "TrainState"]
 
@@ -68,10 +68,10 @@ class TrainState(train_state.TrainState):
     """`flax.training.train_state.TrainState`, stepping with `jaxkern.optim.step`. Donate it to `jax.jit`."""
 
     def apply_gradients(self, *, grads: Any, extra_args: Mapping[str, Any] | None = None, **kwargs: Any) -> Self:
-        """As flax's. `extra_args`, such as `{"loss_scale": scale}`, go to the optimizer."""
+        """As flax's. `extra_args`, such as `{"loss_scale": scale}`, are those of `optim.step`."""
 
         def step(grads: Any, params: Any) -> tuple[Any, Any]:
-            return step_with(self.tx, grads, self.opt_state, params, extra_args or {})
+            return protocol.step(self.tx, grads, self.opt_state, params, extra_args or {})
 
         if isinstance(grads, Mapping) and OVERWRITE_WITH_GRADIENT in grads:  # Flax's fp8 statistics.
             inner, opt_state = step(grads["params"], self.params["params"])

@@ -8,13 +8,14 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 from flax import nnx
 from flax.nnx.nn import dtypes
 
-from jaxkern._ops.adam.one_pass import OnePassUpdate, step_with
 from jaxkern._ops.norm import layers
 from jaxkern._ops.rope.api import apply_rope, rope
 from jaxkern._ops.rope.config import RopeConfig
+from jaxkern._optim import protocol
 
 __all__ = ["LayerNorm", "Optimizer", "RMSNorm", "RoPE"]
 
@@ -136,15 +137,21 @@ class Optimizer(nnx.Optimizer):
 
     def update(self, model: Any, grads: Any, /, **kwargs: Any) -> Any:
         """As flax's. The one pass makes no updates, so it returns each parameter's change; unused, jit drops that."""
-        if not isinstance(self.tx.update, OnePassUpdate):
-            return super().update(model, grads, **kwargs)
+        updates = None
+
+        def update(*args: Any, **extra_args: Any) -> tuple[Any, Any]:
+            nonlocal updates
+            updates, state = self.tx.update(*args, **extra_args)
+            return updates, state
+
+        tx = self.tx if protocol.stepper_of(self.tx) else optax.GradientTransformationExtraArgs(self.tx.init, update)
         old, grads = (nnx.as_pure(nnx.state(tree, self.wrt, graph=self.graph)) for tree in (model, grads))
-        new, opt_state = step_with(self.tx, grads, nnx.as_pure(self.opt_state), old, nnx.as_pure(kwargs))
+        new, opt_state = protocol.step(tx, grads, nnx.as_pure(self.opt_state), old, nnx.as_pure(kwargs))
         nnx.update(model, new)
         # One variable at a time. Through `nnx.state`, one that holds a named tuple would come to hold a mapping.
         jax.tree.map(nnx.update, self.opt_state, opt_state, is_leaf=lambda x: isinstance(x, nnx.Variable))
         self.step[...] += 1
-        return jax.tree.map(jnp.subtract, new, old)
+        return jax.tree.map(jnp.subtract, new, old) if updates is None else updates
 
 
 def _norm(layer: Any, stock: Callable[..., Any], x: Any, *, mask: Any, residual: Any, centre: bool) -> Any:

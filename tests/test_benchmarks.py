@@ -157,7 +157,7 @@ def test_the_contenders_of_a_row_op_agree(job, monkeypatch):
     monkeypatch.setattr(
         modulated.Shard, "in_steps", staticmethod(functools.partial(modulated.Shard.in_steps, interpret=True))
     )
-    inputs = job.inputs()
+    inputs, peers = job.inputs(), 2e-2 if job.op == "adam_16_bits" else 1e-4
     for name, contender in job.contenders().items():
         assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else 2e-2)
 
@@ -183,13 +183,15 @@ def test_the_yardsticks_kernel_adds_one(kernel):
 
 
 @pytest.mark.parametrize(
-    "job", [*adam.cases("adam_wrapped")[:5], adam.cases("adam_8_bits")[0]], ids=lambda job: f"{job.op}-{job.label}"
+    "job",
+    [*adam.cases("adam_wrapped")[:5], *adam.cases("adam_16_bits")[1:3], adam.cases("adam_8_bits")[0]],
+    ids=lambda job: f"{job.op}-{job.label}",
 )
 def test_the_contenders_of_a_recipe_agree(job, monkeypatch):
     monkeypatch.setitem(adam.TREES, job.tree, [(64, 64), (64,)])
-    inputs = job.inputs()
+    inputs, peers = job.inputs(), 2e-2 if job.op == "adam_16_bits" else 1e-4
     for name, contender in job.contenders().items():
-        assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else 1e-4)
+        assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else peers)
 
 
 def test_saved_options_spare_the_losing_runs(monkeypatch):

@@ -13,6 +13,7 @@ LAYERS = [
     "_core",
     "_engines",
     "_ops",
+    "_optim",
     "_rewrite",
 ]  # Each may import those before it. The public modules come last.
 FILES = {
@@ -49,7 +50,7 @@ def layer(module):
 
 
 def test_no_module_imports_a_later_layer_and_none_are_in_a_cycle():
-    assert {layer(name) for name in FILES} == set(range(7))
+    assert {layer(name) for name in FILES} == set(range(8))
     assert not [(a, b) for a in FILES for b in IMPORTS[a] & FILES.keys() if layer(b) > layer(a)]
     graphlib.TopologicalSorter(IMPORTS).prepare()
 
@@ -58,6 +59,11 @@ def test_no_module_imports_a_later_layer_and_none_are_in_a_cycle():
 def test_the_engines_do_not_know_each_other(engine, other):
     imports = set().union(*(IMPORTS[name] for name in FILES if name.startswith(f"jaxkern._engines.{engine}")))
     assert imports and not [name for name in imports if name.startswith(f"jaxkern._engines.{other}")]
+
+
+def test_the_step_and_its_wrappers_know_no_adam():
+    imports = set().union(*(IMPORTS[name] for name in FILES if name.startswith("jaxkern._optim")))
+    assert imports and not [name for name in imports if "adam" in name]
 
 
 def test_no_reference_imports_pallas():

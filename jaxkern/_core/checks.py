@@ -81,5 +81,23 @@ def number(name: str, value: Any, *, at_least: float = -math.inf, above: float =
     return result
 
 
+def real(name: str, value: Any) -> jax.Array:
+    """`value`, which may be traced, as floats; a scalar if it has one element. An integer of any size will do."""
+    x = array(name, float(value) if isinstance(value, numbers.Real) else value)
+    if jnp.iscomplexobj(x):
+        raise ValueError(f"{name} must be real; got {x.dtype}")
+    return (x.reshape(()) if x.size == 1 else x).astype(float)
+
+
+def scalar(name: str, value: Any) -> jax.Array:
+    if (x := real(name, value)).ndim:
+        raise ValueError(f"{name} must be a real scalar; got shape {x.shape}")
+    return x
+
+
+def state_mismatch(cause: str) -> ValueError:
+    return ValueError(f"opt_state must come from this optimizer's init, but {cause}")
+
+
 def _is_real(dtype: Any) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)

@@ -1,4 +1,4 @@
-"""Dtype arithmetic that also works under strict dtype promotion, and maxima that keep NaN."""
+"""Dtype arithmetic that also works under strict dtype promotion, and functions that are careful at 0 and NaN."""
 
 import functools
 from typing import Any
@@ -31,6 +31,21 @@ def rounded(x: jax.Array, dtype: Any) -> jax.Array:
     """
     x = x.astype(working(x.dtype))
     return lax.reduce_precision(x, 8, jnp.finfo(dtype).nmant) if jnp.dtype(dtype).itemsize == 2 else x
+
+
+def is_narrow(x: Any) -> bool:
+    """Whether x is floating-point, with fewer than 32 bits."""
+    return x is not None and jnp.issubdtype(jnp.result_type(x), jnp.floating) and jnp.result_type(x).itemsize < 4
+
+
+def is_gradient(x: Any) -> bool:
+    """False for None, and for what `jax.grad` gives an integer."""
+    return x is not None and getattr(x, "dtype", None) != jax.dtypes.float0
+
+
+def sqrt(x: jax.Array) -> jax.Array:
+    """The square root, with a derivative of 0 at 0. A gradient of zeros then has no NaN in its step's derivative."""
+    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
 
 
 def max_or_nan(x: jax.Array, axis: int) -> jax.Array:

@@ -15,7 +15,7 @@ from jaxkern._gpu import card, inline
 from jaxkern._ops.norm.kernels import Norm
 from jaxkern._ops.norm.reference import Operands, Options
 from tests.contract.ops import OPS, every_op
-from tests.support import BF16, F32, has_fused_product, is_float
+from tests.support import BF16, F16, F32, has_fused_product, is_float
 
 pytestmark = pytest.mark.ptxas
 BY_NAME = {op.name: op for op in OPS}
@@ -81,10 +81,13 @@ def test_the_rope_plans_of_an_h200(assemble, h200, width, rotary_dim):
     assemble(gradients, jax.ShapeDtypeStruct((8, 1024, 32, width), BF16), jax.ShapeDtypeStruct((width,), F32))
 
 
-@pytest.mark.parametrize(("wrap", "bits"), [(optim.MultiSteps, None), (optim.apply_if_finite, 8)])
-def test_a_wrapped_step_works_in_place(assemble, wrap, bits):
+@pytest.mark.parametrize(
+    ("wrap", "bits", "dtype"),
+    [(optim.MultiSteps, None, F32), (optim.apply_if_finite, 8, F32), (optim.apply_if_finite, None, F16)],
+)
+def test_a_wrapped_step_works_in_place(assemble, wrap, bits, dtype):
     tx = wrap(optim.adamw(0.1, max_grad_norm=1.0, moment_bits=bits), 4)
-    params = [ROWS, ROWS, jax.ShapeDtypeStruct((65, 64), F32)]
+    params = [ROWS, ROWS, jax.ShapeDtypeStruct((65, 64), dtype)]
     args = params, jax.eval_shape(tx.init, params), params
     step = assemble(lambda params, state, grads: optim.step(tx, grads, state, params), *args, donate_argnums=(0, 1))
     assert step.memory_analysis().temp_size_in_bytes < ROWS.size

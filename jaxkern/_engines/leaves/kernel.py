@@ -1,6 +1,7 @@
 """Turns an elementwise formula into one kernel over many arrays of different sizes."""
 
-from collections.abc import Callable, Sequence
+import collections
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from typing import Any
 
 import jax
@@ -19,6 +20,19 @@ from jaxkern._gpu.layouts import row_layout
 def max_leaves(*, arrays: int) -> int:
     """How many leaves with so many arrays each fit one launch. 500 pointers fill the 4 KB that it may always pass."""
     return min(100, 500 // arrays)
+
+
+def batches[Key: Hashable](keys: Sequence[Key], sizes: Sequence[int], limit: int) -> Iterator[tuple[Key, list[int]]]:
+    """Groups the indices that have equal keys into launches. Empty leaves stay apart, for they need none."""
+    sizes = [size if isinstance(size, int) else 1 for size in sizes]  # Symbolic sizes cannot be sorted.
+    groups = collections.defaultdict(list)
+    for i in sorted(range(len(keys)), key=sizes.__getitem__):
+        groups[keys[i], sizes[i] == 0].append(i)
+    for (key, _), members in groups.items():
+        # Dealt out in order of size, equal layers make equal launches, which share one compiled kernel.
+        launches = -(-len(members) // limit)
+        for first in range(launches):
+            yield key, members[first::launches]
 
 
 def map_chunks(

@@ -10,9 +10,10 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
+from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._core.signature import shard_count
 from jaxkern._ops.adam.reference import Leaf
-from jaxkern._ops.adam.state import Quantized, mismatch
+from jaxkern._ops.adam.state import Quantized
 
 BLOCK = 64
 _SMALLEST = 4096  # Elements. Smaller leaves, such as most biases and scales, take too little memory to matter.

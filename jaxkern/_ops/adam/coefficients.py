@@ -1,13 +1,13 @@
 """Works out the numbers of one step from Adam's settings and its step counts."""
 
-import numbers
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._core import checks
-from jaxkern._ops.adam import reference
+from jaxkern._core import rounding
+from jaxkern._core.checks import real
+from jaxkern._core.precision import is_narrow
 from jaxkern._ops.adam.reference import Coefficients
 from jaxkern._ops.adam.settings import NO_LINK, Settings
 
@@ -23,7 +23,10 @@ def at_step(settings: Settings, count: jax.Array, link_states: list[Any], scale:
 
     def rate(name: str) -> jax.Array:  # A Python float is subtracted before it is rounded to float32.
         beta = getattr(settings, name)
-        return real(name, 1 - beta) if isinstance(beta, float) else 1 - real(name, beta)
+        if isinstance(beta, float):
+            return real(name, 1 - beta)
+        # A traced beta may have been rounded to 1, as 0.999 is in bfloat16. It stands for the middle of such numbers.
+        return jnp.maximum(1 - real(name, beta), float(jnp.finfo(beta.dtype).eps) / 8 if is_narrow(beta) else -jnp.inf)
 
     def warmed_up(rate: jax.Array, steps: int) -> jax.Array:  # 1 - beta ** (count + steps), without cancellation.
         step = jnp.maximum(count.astype(rate.dtype) + steps, 1)
@@ -41,7 +44,7 @@ def at_step(settings: Settings, count: jax.Array, link_states: list[Any], scale:
         mu_weight=b1 * correction(mu_rate, 2) if settings.nesterov else correction(mu_rate),
         gradient_weight=mu_rate * correction(mu_rate) if settings.nesterov else 0.0,
         nu_weight=correction(nu_rate),
-        eps=settings.eps,
+        eps=_unless_underflowed(settings.eps),
         eps_root=settings.eps_root,
         weight_decay=scheduled("weight_decay", 0.0),
         step_size=-scheduled("learning_rate", -1.0),
@@ -51,6 +54,11 @@ def at_step(settings: Settings, count: jax.Array, link_states: list[Any], scale:
         steady_nu_ratio=warmed_up(nu_rate, 0) / jnp.square(warmed_up(mu_rate, 0)),
     )
     return Coefficients(*map(real, c._fields, c))
+
+
+def _unless_underflowed(eps: Any) -> Any:
+    """`optax.inject_hyperparams` casts eps to the parameters' dtype, and in float16 the default becomes 0."""
+    return jnp.maximum(real("eps", eps), 1e-8) if getattr(eps, "dtype", None) == jnp.float16 else eps
 
 
 def check_broadcasts(c: Coefficients, path: str, shape: tuple[int, ...]) -> None:
@@ -67,19 +75,5 @@ def check_broadcasts(c: Coefficients, path: str, shape: tuple[int, ...]) -> None
 def salts(seed: Any, count: jax.Array, leaves: list[int]) -> jax.Array:
     """A different uint32 for every seed, step and leaf. The count is the only state that they need."""
     seed = seed % 2**32 if isinstance(seed, int) else 0 if seed is None else seed
-    of_step = reference.noise(count.astype(jnp.uint32), jnp.uint32(seed))
-    return reference.noise(jnp.array(leaves, jnp.uint32), of_step)
-
-
-def real(name: str, value: Any) -> jax.Array:
-    """`value` as floats; a scalar if it has one element. An integer of any size will do."""
-    x = checks.array(name, float(value) if isinstance(value, numbers.Real) else value)
-    if jnp.iscomplexobj(x):
-        raise ValueError(f"{name} must be real; got {x.dtype}")
-    return (x.reshape(()) if x.size == 1 else x).astype(float)
-
-
-def scalar(name: str, value: Any) -> jax.Array:
-    if (x := real(name, value)).ndim:
-        raise ValueError(f"{name} must be a real scalar; got shape {x.shape}")
-    return x
+    of_step = rounding.noise(count.astype(jnp.uint32), jnp.uint32(seed))
+    return rounding.noise(jnp.array(leaves, jnp.uint32), of_step)

@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._core import precision
+from jaxkern._core import precision, rounding
 from jaxkern._ops.adam import reference
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.state import Quantized
@@ -32,7 +32,7 @@ def step(
 ) -> Leaf:
     """As `reference.step`. The scales, and what `block_max` gives, broadcast against the elements."""
     new = reference.step(options, c, leaf._replace(mu=_decode(leaf.mu), nu=_decode(leaf.nu)), counter, salt)
-    bits = reference.noise(counter(), salt + 1)  # The stream of a 16-bit mu, which is free here.
+    bits = rounding.noise(counter(), salt + 1)  # A 16-bit parameter takes `salt` itself.
     mu = _encode(new.mu, leaf.mu.codes.dtype, bits >> (32 - _DROPPED), block_max)
     nu = _encode(new.nu, leaf.nu.codes.dtype, bits & ((1 << _DROPPED) - 1), block_max)
 
@@ -44,7 +44,7 @@ def step(
 
 def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
     """`step` on whole arrays, whose last axis is one block."""
-    counter = functools.partial(reference.element_numbers, leaf.gradient)
+    counter = functools.partial(rounding.element_numbers, leaf.gradient)
     return step(options, c, leaf, counter, salt, lambda x: precision.max_or_nan(x, -1)[..., None])
 
 

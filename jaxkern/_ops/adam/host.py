@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._core.backend import requested
-from jaxkern._ops.adam import clipping, donation, launches
+from jaxkern._core.checks import state_mismatch as mismatch
+from jaxkern._ops.adam import donation, launches
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
-from jaxkern._ops.adam.state import Pieces, mismatch, parts_of
-from jaxkern._ops.adam.transformation import Adam
+from jaxkern._ops.adam.rule import Adam
+from jaxkern._ops.adam.state import Pieces, parts_of
 
 # Elements in a piece. Three pieces are on the GPU at once: arriving, stepping and leaving.
 # Saved state has this layout, so a change needs a migration.
@@ -40,18 +41,15 @@ class HostAdam(Adam):
                 "docs/optimizers.md shows how to convert adamw's state"
             )
 
-    def norm(self, gradients: list[jax.Array], scale: jax.Array) -> jax.Array:
-        return self._launch(clipping.norm, gradients, scale)
-
-    def _launch(self, launch: Callable[..., Any], *args: Any, after: Any = None) -> Any:
-        """`launch(backend, *args)`.
+    def launch(self, function: Callable[..., Any], *args: Any, after: Any = None) -> Any:
+        """`function(backend, *args)`.
 
         JAX cannot lower the interpreter's ordered callbacks in a program that returns host memory. So
         the interpreter runs inside one plain callback, which waits for `after`: two must not run at once.
         """
         if requested(self.backend) != "interpret":
-            return launch(self.backend, *args)
-        run = jax.jit(functools.partial(launch, "interpret"))
+            return function(self.backend, *args)
+        run = jax.jit(functools.partial(function, "interpret"))
         return jax.pure_callback(lambda _, *args: run(*args), run.eval_shape(*args), after, *args)
 
     def _step_leaves(
@@ -75,13 +73,13 @@ class HostAdam(Adam):
             # Tied to the state's arrival, or XLA would copy out every piece's rows at the start.
             state[i, k], param, gradient = lax.optimization_barrier((state[i, k], params[i], leaves[i].gradient))
             piece = Leaf(param=_rows(param, rows), gradient=_rows(gradient, rows), **state[i, k])
-            salt = None if salts is None else salts[i : i + 1] + 3 * k  # A piece uses three consecutive salts.
+            salt = None if salts is None else salts[i : i + 1] + 2 * k  # A piece uses two consecutive salts.
             own = Coefficients(*(_rows(x, rows) if x.ndim else x for x in c.broadcast_to(gradient.shape)))
 
             def launch(backend: Any, c: Coefficients, piece: Leaf, salt: Any) -> Leaf:
                 return launches.step(options, backend, c, [piece], [decay[i]], salt)[0]
 
-            new = self._launch(launch, own, piece, salt, after=new)
+            new = self.launch(launch, own, piece, salt, after=new)
             state[i, k] = {name: getattr(new, name) for name in state[i, k]}
             if options.apply:
                 params[i] = _with_rows(param, rows, new.param)

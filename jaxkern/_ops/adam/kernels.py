@@ -1,12 +1,10 @@
-"""The kernels over many leaves: Adam's step, and the gradients' norm that clipping needs first."""
+"""Adam's step on many leaves, in one launch."""
 
 import dataclasses
 import functools
 from typing import Any, NamedTuple
 
 import jax
-import jax.numpy as jnp
-import numpy as np
 from jax import lax
 
 from jaxkern._core.op import Op
@@ -15,10 +13,9 @@ from jaxkern._engines.leaves.chunk import Chunk
 from jaxkern._engines.leaves.kernel import map_chunks
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import overwrite
-from jaxkern._ops.adam import callers, eight_bits, reference
+from jaxkern._ops.adam import eight_bits, plans, reference
 from jaxkern._ops.adam.blocks import BLOCK
-from jaxkern._ops.adam.plans import LARGE_LEAF, NORM_CHUNK, STEP_CHUNK
-from jaxkern._ops.adam.reference import Coefficients, Leaf, Options, Squares
+from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.state import Quantized
 
 
@@ -36,11 +33,6 @@ class StepOperands(NamedTuple):
     def in_8_bits(self) -> bool:
         """Whether the moments are `Quantized`. The leaves then come from `blocks.cut`."""
         return isinstance(self.leaves[0].mu, Quantized)
-
-
-class NormOperands(NamedTuple):
-    gradients: Any  # A tuple of arrays of one dtype.
-    scale: Any  # Of shape (1,).
 
 
 @dataclasses.dataclass(frozen=True)
@@ -67,9 +59,7 @@ class Step(Op):
     def drawback(self, operands: StepOperands) -> str | None:
         if self.options.apply or operands.in_8_bits:
             return None
-        if len(operands.leaves) > 1 and size(operands.leaves[0].mu) < LARGE_LEAF:
-            return callers.conditional_drawback() or callers.earlier_link_drawback()
-        return "XLA fuses large or lone updates with optax.apply_updates"
+        return "it is an update, which XLA fuses with the code around it"
 
     def reference(self, operands: StepOperands) -> tuple[Leaf, ...]:
         c, salts = Coefficients(*operands.coefficients), operands.salts
@@ -102,7 +92,7 @@ class Step(Op):
 
             inputs = operands._replace(leaves=read_only)
             name = "adam_8_bits" if operands.in_8_bits else "adam"
-            map_chunks(formula, inputs, sizes=sizes, chunk_size=STEP_CHUNK, target=target, name=name)
+            map_chunks(formula, inputs, sizes=sizes, chunk_size=plans.CHUNK, target=target, name=name)
 
         new = overwrite(written, write)
 
@@ -111,38 +101,3 @@ class Step(Op):
             return jax.tree.map(lambda old, arrays: arrays[i].reshape(old.shape), like, new)
 
         return tuple(map(result, range(len(leaves))))
-
-
-class SumOfSquares(Op):
-    def signature_for(self, operands: NormOperands) -> Signature:
-        gradients = tuple(f"*leaf{i}" for i in range(len(operands.gradients)))
-        return Signature(NormOperands(gradients, scale="One"), results="", separate=True)
-
-    def drawback(self, operands: NormOperands) -> str | None:
-        return callers.conditional_drawback()
-
-    def reference(self, operands: NormOperands) -> Squares:
-        return reference.sums_of_squares(operands.gradients, operands.scale[0])
-
-    def launch(self, target: Target, operands: NormOperands) -> Squares:
-        def formula(chunk: Chunk, refs: tuple[NormOperands, Any]) -> list[jax.Array]:
-            own, weights = refs
-            scale, weight, shrink = own.scale[0], weights[chunk.leaf], reference.shrink(jnp.float32)
-
-            def sum_of_squares(shrink: float) -> jax.Array:  # A second call loads again, which spares registers.
-                return jnp.sum(jnp.square(chunk.load(list(own.gradients)).astype(jnp.float32) * scale * shrink))
-
-            total = sum_of_squares(1.0)
-            shrunk = lax.cond(total < jnp.inf, lambda: total * shrink * shrink, lambda: sum_of_squares(shrink))
-            return [total * weight, shrunk * weight]
-
-        # The sum over devices meets a replicated leaf several times, so each copy counts for a fraction.
-        inputs = jax.tree.map(jnp.ravel, operands), 1 / np.array(target.replicas.gradients, np.float32)
-        sizes, name = [g.size for g in operands.gradients], "sum_of_squares"
-        sums = map_chunks(formula, inputs, sizes=sizes, chunk_size=NORM_CHUNK, target=target, name=name, sums=2)
-        return Squares(*sums)
-
-
-def size(x: jax.Array | Quantized) -> int:
-    """The size to sort leaves by. A symbolic one counts as large."""
-    return x.size if isinstance(x.size, int) else LARGE_LEAF

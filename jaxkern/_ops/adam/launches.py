@@ -1,8 +1,7 @@
 """Gets a tree's leaves into kernel launches: shards each leaf's arrays alike, and groups the leaves."""
 
-import collections
 import dataclasses
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -11,10 +10,9 @@ import jax.numpy as jnp
 from jaxkern._core import precision
 from jaxkern._core.backend import Backend
 from jaxkern._core.signature import shard_count
-from jaxkern._engines.leaves.kernel import max_leaves
+from jaxkern._engines.leaves.kernel import batches, max_leaves
 from jaxkern._ops.adam import blocks
-from jaxkern._ops.adam.kernels import Step, StepOperands, size
-from jaxkern._ops.adam.plans import LARGE_LEAF
+from jaxkern._ops.adam.kernels import Step, StepOperands
 from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
 from jaxkern._ops.adam.state import Quantized
 
@@ -24,7 +22,6 @@ class _Launch(NamedTuple):
 
     dtypes: Leaf
     decays: bool
-    is_large: bool  # Large updates go to XLA; see `Step.drawback`.
     only_leaf: int | None  # Hyperparameters that are arrays take the shape of one leaf.
 
 
@@ -44,15 +41,14 @@ def step(
         leaf = _shard_alike(blocks.cut(leaf) if isinstance(leaf.mu, Quantized) else leaf)
         # Read no parameter that the updates do not depend on.
         given.append(leaf if options.apply or decays or options.rounds(leaf) else leaf._replace(param=None))
-        dtypes, is_large = jax.tree.map(jnp.result_type, given[-1]), not options.apply and size(leaf.mu) >= LARGE_LEAF
-        keys.append(_Launch(dtypes, decays, is_large, only_leaf=len(keys) if has_arrays else None))
+        keys.append(_Launch(jax.tree.map(jnp.result_type, given[-1]), decays, len(keys) if has_arrays else None))
     new: dict[int, Leaf] = {}
     limit = max_leaves(arrays=max((len(jax.tree.leaves(leaf)) for leaf in leaves), default=1) + (not options.apply))
-    for key, members in batches(keys, [size(leaf.mu) for leaf in leaves], limit):
+    for key, members in batches(keys, [leaf.mu.size for leaf in leaves], limit):
         shape = given[members[0]].gradient.shape if has_arrays else ()
         work = jnp.finfo(precision.working(*jax.tree.leaves(key.dtypes))).dtype
         # Only float16 needs these two, so otherwise XLA need not compute them.
-        used = c if jnp.float16 in jax.tree.leaves(key.dtypes) else c._replace(least_nu_ratio=0.0, steady_nu_ratio=0.0)
+        used = c if options.meets_float16(given[members[0]]) else c._replace(least_nu_ratio=0.0, steady_nu_ratio=0.0)
         operands = StepOperands(
             leaves=tuple(given[i] for i in members),
             coefficients=jnp.stack([jnp.broadcast_to(x, shape) for x in used]).astype(work),
@@ -61,18 +57,6 @@ def step(
         op = Step(dataclasses.replace(options, decay=key.decays))
         new |= zip(members, op.apply("adam", operands, backend), strict=True)
     return [_as_before(new[i], old) for i, old in enumerate(leaves)]
-
-
-def batches(keys: Sequence[Hashable], sizes: Sequence[int], limit: int) -> Iterator[tuple[Any, list[int]]]:
-    """Groups the indices that have equal keys into launches. Empty leaves stay apart, for they need none."""
-    groups = collections.defaultdict(list)
-    for i in sorted(range(len(keys)), key=sizes.__getitem__):
-        groups[keys[i], sizes[i] == 0].append(i)
-    for (key, _), members in groups.items():
-        # Dealt out in order of size, equal layers make equal launches, which share one compiled kernel.
-        launches = -(-len(members) // limit)
-        for first in range(launches):
-            yield key, members[first::launches]
 
 
 def _shard_alike(leaf: Leaf) -> Leaf:

@@ -1,6 +1,7 @@
 """One Adam step on one array, in plain jnp. The kernel runs the same code on a chunk of an array."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -8,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._core import precision
+from jaxkern._core import precision, rounding
 
 _FLOAT16 = jnp.finfo(jnp.float16)
 
@@ -54,14 +55,23 @@ class Options:
 
     apply: bool  # Return new parameters. Otherwise return updates, as optax does.
     may_skip: bool  # Heed `Coefficients.skip_step`.
-    stochastic: bool  # Round bfloat16 results stochastically.
+    stochastic: bool | None  # The user's `stochastic_rounding`.
     default_dtypes: bool  # The user chose neither moment's dtype.
     decay: bool = False  # Apply weight decay.
 
     def rounds(self, leaf: Leaf) -> bool:
         """Whether the step itself must round the parameter, because `optax.apply_updates` would do it otherwise."""
-        stochastic = self.stochastic and leaf.param is not None and leaf.param.dtype == jnp.bfloat16
-        return stochastic or (leaf.param is not None and leaf.master is not None)
+        if leaf.param is None:
+            return False
+        return leaf.master is not None or (bool(self.stochastic) and leaf.param.dtype in rounding.DTYPES)
+
+    def made_for_float16(self, leaf: Leaf) -> bool:
+        """Whether the moments have the unequal dtypes that only a float16 parameter gives them by default."""
+        return self.default_dtypes and leaf.mu.dtype.itemsize < leaf.nu.dtype.itemsize
+
+    def meets_float16(self, leaf: Leaf) -> bool:
+        """Whether nu may have been through float16, in this run or in the one that saved it."""
+        return self.made_for_float16(leaf) or any(x.dtype == jnp.float16 for x in jax.tree.leaves(leaf))
 
 
 def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], jax.Array], salt: Any) -> Leaf:
@@ -72,9 +82,16 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
     def widen(x: Any) -> Any:
         return None if x is None else x.astype(work)
 
+    def is_random(like: jax.Array) -> bool:
+        return options.stochastic is not False and like.dtype in rounding.DTYPES
+
+    @functools.cache
+    def bits() -> jax.Array:
+        return rounding.noise(counter(), salt)
+
     def narrow(x: jax.Array, like: jax.Array, stream: int) -> jax.Array:
-        if options.stochastic and like.dtype == jnp.bfloat16:
-            return round_stochastically(x.astype(jnp.float32), noise(counter(), salt + stream))
+        if is_random(like):  # One hash serves all three. They overlap only in the bits that seldom decide.
+            return rounding.round_stochastically(like.dtype, x.real.astype(jnp.float32), bits() << 8 * stream)
         return (x if jnp.iscomplexobj(like) else x.real).astype(like.dtype)
 
     def unless_skipped(new: Any, old: Any) -> Any:
@@ -85,14 +102,14 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
     gradient *= k.gradient_scale
     if master is not None:  # A parameter that is not its master's rounding has been replaced since the last step.
         master = jnp.where(_bits(leaf.master.astype(leaf.param.dtype)) == _bits(leaf.param), master, param)
-    if jnp.float16 in (leaf.mu.dtype, leaf.nu.dtype) or (param is not None and leaf.param.dtype == jnp.float16):
+    if options.meets_float16(leaf):
         nu = _restore_lost_nu(k, mu, nu, leaf.nu.dtype)
     # Written with 1 - beta alone: beta itself, rounded to float32, is not quite one minus that.
     mu = (mu - k.mu_rate * mu) + k.mu_rate * gradient
     finite_nu = jnp.minimum(nu, float(jnp.finfo(work).max))  # So that an infinite nu stays so, and is not NaN.
     nu = (nu - k.nu_rate * finite_nu) + k.nu_rate * (jnp.conj(gradient) * gradient)
-    update = (k.mu_weight * mu + k.gradient_weight * gradient) / (sqrt(k.nu_weight * nu + k.eps_root) + k.eps)
-    if leaf.mu.dtype == jnp.float16:
+    update = (k.mu_weight * mu + k.gradient_weight * gradient) / (precision.sqrt(k.nu_weight * nu + k.eps_root) + k.eps)
+    if leaf.mu.dtype == jnp.float16 and not is_random(leaf.mu):
         mu = jnp.where(gradient == 0, _truncate_subnormal(mu), mu)
     weight = param if master is None else master
     if options.decay:
@@ -100,6 +117,8 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
     update *= k.step_size
 
     new = Leaf(mu=narrow(mu, leaf.mu, stream=1), nu=narrow(nu, leaf.nu, stream=2))
+    if leaf.nu.dtype == jnp.float16:  # `_restore_lost_nu` would undo only the roundings down, and so drive nu up.
+        new = new._replace(nu=jnp.where(nu < float(_FLOAT16.tiny), nu.astype(jnp.float16), new.nu))
     if master is not None:
         master += update
         new = new._replace(param=master.astype(leaf.param.dtype), master=narrow(master, leaf.master, stream=0))
@@ -110,8 +129,8 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
         return new
     if options.rounds(leaf):  # The update that takes the old parameter exactly to the new one.
         return new._replace(param=None, gradient=widen(new.param) - param)
-    if options.default_dtypes and leaf.mu.dtype == jnp.float16:  # Then nu is float32 only for its range.
-        dtypes = [x.dtype for x in leaf._replace(nu=None) if x is not None]
+    if leaf.gradient.dtype == jnp.float16 and options.made_for_float16(leaf):
+        dtypes = [leaf.gradient.dtype]  # As in optax. The moments have other dtypes only for their range.
     return new._replace(gradient=unless_skipped(update, 0).astype(precision.promote(*dtypes)))
 
 
@@ -137,59 +156,6 @@ def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
-def sqrt(x: jax.Array) -> jax.Array:
-    """The square root, with a derivative of 0 at 0. A gradient of zeros then has no NaN in its step's derivative."""
-    return jnp.where(x == 0, 0.0, jnp.sqrt(jnp.where(x == 0, 1.0, x)))
-
-
 def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
     """`step` on whole arrays."""
-    return step(options, c, leaf, lambda: element_numbers(leaf.gradient), salt)
-
-
-def element_numbers(x: jax.Array) -> jax.Array:
-    """Each element's place in the flattened array, modulo 2**32."""
-    index = jnp.zeros_like(x, jnp.uint32)
-    for axis, size in enumerate(index.shape):
-        index = index * jnp.asarray(size % 2**32 if isinstance(size, int) else size, jnp.uint32)
-        index += lax.broadcasted_iota(jnp.uint32, index.shape, axis)
-    return index
-
-
-class Squares(NamedTuple):
-    """A squared norm; and, in case that overflows, the squared norm of `shrink` times the same numbers."""
-
-    plain: Any
-    shrunk: Any
-
-
-def shrink(dtype: Any) -> float:
-    """A power of two that makes the largest numbers of `dtype` small enough to square and add up."""
-    return 2.0 ** -(jnp.finfo(dtype).maxexp * 5 // 8)
-
-
-def sums_of_squares(gradients: Any, scale: jax.Array) -> Squares:
-    """Of `scale` times all of `gradients`."""
-    work = precision.working(scale.dtype, *(g.real.dtype for g in gradients))
-    parts = [part for g in gradients for part in ((g.real, g.imag) if jnp.iscomplexobj(g) else (g,))]
-    scaled = [part.astype(work) * scale.astype(work) for part in parts]
-    return Squares(*(sum(jnp.sum(jnp.square(x * factor)) for x in scaled) for factor in (1.0, shrink(work))))
-
-
-def noise(counter: jax.Array, salt: jax.Array) -> jax.Array:
-    """32 random bits for each pair of uint32s. The mixing steps are MurmurHash3's finaliser."""
-
-    def mix(h: jax.Array) -> jax.Array:
-        h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
-        h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
-        return h ^ (h >> 16)
-
-    return mix(counter * jnp.uint32(0x9E3779B9) + mix(salt))
-
-
-def round_stochastically(x: jax.Array, bits: jax.Array) -> jax.Array:
-    """float32 to one of its two bfloat16 neighbours, with the odds that make the mean exact."""
-    raw = lax.bitcast_convert_type(x, jnp.uint32)
-    rounded = lax.bitcast_convert_type((raw + (bits >> 16)) & jnp.uint32(0xFFFF0000), jnp.float32)
-    # Noise could carry the largest numbers into infinity, or a NaN out of being one.
-    return jnp.where(jnp.abs(x) < float(jnp.finfo(jnp.bfloat16).max), rounded, x).astype(jnp.bfloat16)
+    return step(options, c, leaf, lambda: rounding.element_numbers(leaf.gradient), salt)

@@ -5,7 +5,6 @@ import dataclasses
 import enum
 import math
 import numbers
-import warnings
 from typing import Any
 
 import jax
@@ -22,10 +21,10 @@ class _Absent(enum.Enum):  # An enum, because its members stay themselves when t
 
 
 NO_LINK: Any = _Absent.LINK  # For a learning rate or weight decay that is not part of the transformation.
-_HYPERPARAM_DTYPE = "optax.inject_hyperparams casts to the parameters' dtype, unless given hyperparam_dtype=jnp.float32"
+_HYPERPARAM_DTYPE = "inject_hyperparams casts to the parameters' dtype, unless given hyperparam_dtype=jnp.float32"
 
 
-@dataclasses.dataclass(frozen=True, eq=False, kw_only=True)
+@dataclasses.dataclass(eq=False, kw_only=True)
 class Settings:
     """The arguments of `optim.adamw`, which `adam` and `scale_by_adam` have fewer links of. Numbers may be traced."""
 
@@ -43,20 +42,20 @@ class Settings:
     max_grad_norm: Any
     skip_nonfinite: bool
     master_weights: bool = False
-    stochastic_rounding: bool = False
+    stochastic_rounding: bool | None = None
     seed: Any = None
     moment_bits: Any = None
     backend: Backend | None
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
-            if field.type is bool:
-                object.__setattr__(self, field.name, checks.flag(field.name, getattr(self, field.name)))
+            if field.type is bool or (field.name == "stochastic_rounding" and self.stochastic_rounding is not None):
+                setattr(self, field.name, checks.flag(field.name, getattr(self, field.name)))
         for name, value in self.links.items():
             if isinstance(value, numbers.Real):
                 checks.number(name, value)
-        for name in ("b1", "b2"):
-            _check_beta(name, getattr(self, name))
+        for name, beta in self._constants("b1", "b2").items():
+            _check_beta(name, beta)
         for name, value in self._constants("eps", "eps_root").items():
             for extreme in _extremes(value):
                 checks.number(name, extreme, at_least=0)
@@ -66,8 +65,8 @@ class Settings:
         for name in ("mu_dtype", "nu_dtype"):
             _check_moment_dtype(name, getattr(self, name))
         self._check_moment_bits()
-        if self.seed is not None and not self.needs_noise:
-            raise ValueError("seed is for stochastic rounding, so it needs stochastic_rounding=True or moment_bits=8")
+        if self.seed is not None and self.stochastic_rounding is False and not self.moment_bits:
+            raise ValueError("seed is for stochastic rounding, which stochastic_rounding=False turns off")
         if self.seed is not None and not _is_integer(self.seed):
             raise TypeError(f"seed must be one integer, such as 0; got {self.seed!r}")
         if self.backend is not None:
@@ -83,20 +82,18 @@ class Settings:
     def needs_norm(self) -> bool:
         return self.max_grad_norm is not None or self.skip_nonfinite
 
-    @property
-    def needs_noise(self) -> bool:
-        return self.stochastic_rounding or self.moment_bits is not None
-
     def moment_dtypes(self, param: Any) -> tuple[Any, Any]:
         """The dtypes of a parameter's mu and nu, unless they have 8 bits. None stands for the parameter's own."""
         if self.moment_bits:
             return (precision.working(jnp.result_type(param)),) * 2
         if jnp.result_type(param) != jnp.float16:
             return self.mu_dtype, self.nu_dtype
-        # float16 cannot hold the square of an ordinary gradient. Beside master weights gradients usually
-        # come with a loss scale, and once unscaled they are too small for it even before they are squared.
-        mu_dtype = jnp.float32 if self.mu_dtype is None and self.master_weights else self.mu_dtype
-        return mu_dtype, jnp.float32 if self.nu_dtype is None else self.nu_dtype
+        # float16 cannot hold the square of an ordinary gradient, nor an unscaled gradient itself.
+        mu_dtype = jnp.float32 if self.master_weights else jnp.bfloat16
+        return (
+            mu_dtype if self.mu_dtype is None else self.mu_dtype,
+            jnp.float32 if self.nu_dtype is None else self.nu_dtype,
+        )
 
     def _check_moment_bits(self) -> None:
         if (bits := self.moment_bits) is None:
@@ -121,11 +118,6 @@ def _extremes(value: Any) -> list[Any]:
 
 def _check_beta(name: str, beta: Any) -> None:
     dtype = getattr(beta, "dtype", None)
-    if isinstance(beta, jax.core.Tracer):
-        if name == "b2" and dtype == jnp.bfloat16:
-            message = f"b2 is bfloat16, in which 0.999 is 1 and gives NaN: {_HYPERPARAM_DTYPE}"
-            warnings.warn(message, stacklevel=5)
-        return
     for extreme in _extremes(beta):
         if not 0 <= checks.number(name, extreme) < 1:
             rounded = extreme == 1 and dtype in (jnp.bfloat16, jnp.float16)

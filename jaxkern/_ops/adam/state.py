@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 import jax
 
+from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._ops.adam.settings import Settings
 
 
@@ -99,16 +100,6 @@ def unpack(settings: Settings, state: Any) -> tuple[Any, list[Any], ExtraState]:
     if jax.tree.leaves(extra.master) and not settings.master_weights:
         raise mismatch("the state was made with master_weights")
     return parts[0], link_states, extra
-
-
-def check_kind(state: Any, wrapper: str, kind: Any) -> None:
-    """For a wrapper whose state is the named tuple `kind`. Checkpoints may restore it as another class."""
-    if not all(hasattr(state, field) for field in kind._fields):
-        raise mismatch(f"{wrapper} gives a {kind.__name__} where this has a {type(state).__name__}")
-
-
-def mismatch(cause: str) -> ValueError:
-    return ValueError(f"opt_state must come from this optimizer's init, but {cause}")
 
 
 def _has_extra(settings: Settings) -> bool:

@@ -5,8 +5,8 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax.extend.core import primitives
 
+from jaxkern._core.precision import is_gradient
 from jaxkern._ops.adam.reference import Leaf
 from jaxkern._ops.adam.state import Pieces, Quantized
 
@@ -34,20 +34,10 @@ def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf]
     ]
     leaves = [Leaf(*fields) for fields in zip(*columns, strict=True)]
     for path, leaf in zip(paths, leaves, strict=True):
-        if is_live(leaf):
+        if is_gradient(leaf.gradient):
             _check(path, leaf, has_params=trees.param is not None)
             check(path, leaf)
     return leaves, structure, paths
-
-
-def is_live(leaf: Leaf) -> bool:
-    """Whether the leaf has a gradient to apply."""
-    return is_gradient(leaf.gradient)
-
-
-def is_gradient(x: Any) -> bool:
-    """False for a hole, and for what `jax.grad` gives an integer."""
-    return x is not None and getattr(x, "dtype", None) != jax.dtypes.float0
 
 
 def mask_flags(mask: Any, tree: Any) -> list[bool]:
@@ -92,15 +82,3 @@ def _check(path: str, leaf: Leaf, has_params: bool) -> None:
             raise ValueError(f"{path} has shape {leaf.gradient.shape} in the gradients but {x.shape} in {name}")
         elif name != _NAMES.gradient and not jnp.issubdtype(x.dtype, jnp.inexact):
             raise TypeError(f"{path} must be floating-point in {name}; got {x.dtype}")
-
-
-def before_widening(gradient: Any) -> Any:
-    """The bfloat16 array that a float32 gradient is a cast of, if the trace shows one. Otherwise the gradient.
-
-    A float32 matrix that is used in bfloat16 has such a gradient. XLA fuses the cast into optax's Adam, but for a
-    kernel it would write it out. JAX promises no way to ask how a tracer was made. If that changes, this finds nothing.
-    """
-    equation = getattr(gradient, "parent", None) if isinstance(gradient, jax.core.Tracer) else None
-    if getattr(equation, "primitive", None) is not primitives.convert_element_type_p or gradient.dtype != jnp.float32:
-        return gradient
-    return next((x for x in getattr(equation, "in_tracers", ()) if x.dtype == jnp.bfloat16), gradient)

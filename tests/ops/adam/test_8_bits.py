@@ -3,6 +3,7 @@
 import functools
 import pickle
 
+import flax.linen as nn
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -246,6 +247,34 @@ def test_in_nnx(kind, make, monkeypatch):
     np.testing.assert_allclose(model.kernel[...] - before, -0.2, rtol=1e-5)
     assert {"int8", "uint8"} <= {x.dtype.name for x in jax.tree.leaves(nnx.state(optimizer))}
     assert kind is nnx.Optimizer or jax.tree.structure(optimizer.opt_state) == structure
+
+
+@pytest.mark.parametrize("kind", [jaxkern.nnx.Optimizer, nnx.Optimizer])
+@pytest.mark.parametrize("axis_type", [AxisType.Auto, AxisType.Explicit], ids=str)
+@pytest.mark.parametrize(("columns", "annotation"), [(128, None), (1408, None), (256, "d")])
+def test_under_nnxs_annotations(kind, axis_type, columns, annotation):
+    mesh = jax.make_mesh((4,), ("d",), (axis_type,), devices=jax.devices("cpu"))
+    init = nnx.with_partitioning(nnx.initializers.ones, (None, "d"))
+    with jax.set_mesh(mesh):
+        model = nnx.Linear(64, columns, use_bias=False, kernel_init=init, rngs=nnx.Rngs(0))
+        optimizer = kind(model, adamw(0.1, weight_decay=0.0), wrt=nnx.Param)
+        moment = optimizer.opt_state[0].mu["kernel"]
+        assert moment.get_value().codes.addressable_data(0).shape == (64, columns // 4)
+        assert nnx.get_partition_spec(moment).get_value() == jax.P(None, annotation)
+        step = nnx.jit(lambda m, optimizer: optimizer.update(m, nnx.grad(lambda m: m(jnp.ones(64)).sum())(m)))
+        for _ in range(2):
+            step(model, optimizer)
+    np.testing.assert_allclose(model.kernel.get_value(), 0.8, rtol=1e-5)
+
+
+@pytest.mark.parametrize("make", [adamw, optim.cpu_adamw], ids=["scales", "pieces"])
+def test_under_linens_annotations(make, monkeypatch):
+    monkeypatch.setattr(host, "PIECE", 63 * 128)
+    names = (None, "d") if make is adamw else ("d", None)
+    with jax.set_mesh(mesh := jax.make_mesh((4,), ("d",), (AxisType.Auto,), devices=jax.devices("cpu"))):
+        params = {"odd": nn.Partitioned(jnp.ones((64, 128)), names), "even": nn.Partitioned(jnp.ones((16, 256)), names)}
+        shardings = nn.get_sharding(jax.eval_shape(make(0.1).init, params), mesh)[0].mu
+    assert (shardings["odd"].spec, shardings["even"].spec) == (jax.P(None, None), jax.P(*names))
 
 
 @pytest.mark.slow

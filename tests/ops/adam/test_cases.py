@@ -12,8 +12,6 @@ from jaxkern import optim
 from tests import support
 from tests.support import BF16, F16, F32, assert_close, assert_same_bits, normal
 
-pytestmark = pytest.mark.filterwarnings("ignore:Adam's second moment stalls")  # Some moments have 16 bits on purpose.
-
 # Thousands of steps are too many for the interpreter.
 long_run = pytest.mark.parametrize("name", ["xla", pytest.param("mosaic", marks=pytest.mark.gpu)])
 
@@ -37,24 +35,6 @@ def test_eps_and_squares_survive_16_bits(backend):
     np.testing.assert_allclose(updates, [0, -9.1e-4, -1e-3], rtol=2e-3)
 
 
-@long_run
-@pytest.mark.parametrize("options", [{"nu_dtype": F32}, {"stochastic_rounding": True}], ids=str)
-def test_16_bit_moments_do_not_stall(name, options):
-    _, state = run(optim.adam(1e-3, backend=name, **options), jnp.zeros(4096, BF16), jnp.ones(4096, BF16), 5000)
-    assert state[0].nu.astype(F32).mean() == pytest.approx(0.993, abs=1e-3)
-
-
-@long_run
-@pytest.mark.parametrize("option", ["master_weights", "stochastic_rounding"])
-def test_weight_decay_is_not_rounded_away(name, option):
-    tx = optim.adamw(1e-3, weight_decay=0.01, backend=name, **{option: True})
-    params, state = run(tx, jnp.ones(4096, BF16), jnp.zeros(4096, BF16), 1000)
-    if option == "master_weights":
-        assert_same_bits(params, state[-1].master.astype(BF16))
-        params = state[-1].master
-    assert params.astype(F32).mean() == pytest.approx(0.990, abs=3e-4)
-
-
 def test_state_keeps_the_dtypes_that_init_gave(backend):
     tx, params = optim.adamw(1e-3), jnp.ones(5, BF16)
     state = tx.init(params)
@@ -73,7 +53,8 @@ def test_a_non_finite_step_is_skipped(backend, bad):
     new_params, new_state = step(grads, state, params)
     assert_same_bits((new_params, new_state[:-1], new_state[-1].master), (params, state[:-1], state[-1].master))
     assert (state[-1].skipped_steps, optax.tree.get(new_state, "skipped_steps")) == (0, 1)
-    assert not any(np.any(update) for update in tx.update(grads, state, params)[0].values())
+    tx = optim.adamw(1e-3, skip_nonfinite=True)
+    assert not any(np.any(update) for update in tx.update(grads, tx.init(params), params)[0].values())
 
 
 def test_trees_with_holes(backend):

@@ -11,8 +11,6 @@ from jaxkern import optim
 from jaxkern._ops.adam import host
 from tests.support import BF16, assert_close, assert_same_bits, normal, on_both
 
-pytestmark = pytest.mark.filterwarnings("ignore:Adam's second moment stalls")  # Some moments have 16 bits on purpose.
-
 OPTIONS = {"weight_decay": 0.1, "mask": [True, False, True, True], "master_weights": True, "max_grad_norm": 1.0}
 
 
@@ -37,7 +35,7 @@ def train(tx, steps, carry=None):
 
 
 @on_both
-@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["step", "update"])
+@pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optim.chain(tx, optax.identity())], ids=["last", "earlier"])
 @pytest.mark.slow
 def test_equals_adamw_with_the_state_on_the_host(platform, wrap):
     params, state = train(wrap(optim.cpu_adamw(0.1, **OPTIONS)), range(3))

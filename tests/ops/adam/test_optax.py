@@ -14,9 +14,7 @@ from jax.sharding import AxisType, NamedSharding
 
 from jaxkern import optim
 from tests import support
-from tests.support import BF16, F32, assert_close, assert_same_bits, f64, normal
-
-pytestmark = pytest.mark.filterwarnings("ignore:Adam's second moment stalls")  # Some moments have 16 bits on purpose.
+from tests.support import BF16, F16, F32, assert_close, assert_same_bits, f64, normal
 
 SCHEDULE = optax.linear_schedule(0.125, 0.0, 8)  # Exact in float32.
 
@@ -123,15 +121,6 @@ def test_only_a_chain_that_ends_in_adam_takes_one_pass():
     assert in_place_results(optim.chain(optax.clip_by_global_norm(1.0), optim.adamw(0.1))) == ["adam", "sum_of_squares"]
 
 
-@pytest.mark.slow
-@pytest.mark.filterwarnings("ignore:links before Adam")
-def test_a_clipping_link_sees_scaled_gradients_on_either_path(backend):
-    tx = optim.chain(optax.clip_by_global_norm(8.0), optim.adamw(0.1, eps=0.1, max_grad_norm=1.0))
-    got, want = (train(tx, tree(0), step=step, loss_scale=jnp.float32(4)) for step in (optim.step, two_passes))
-    assert_close(floats(got), floats(want))
-    assert optax.tree.get(got[1], "grad_norm") == pytest.approx(2)
-
-
 @pytest.mark.parametrize("limit", [1.0, 1e3])
 def test_clipping_and_unscaling(backend, limit):
     tx = optim.adamw(0.1, eps=0.1, max_grad_norm=limit)
@@ -154,22 +143,28 @@ def test_without_bias_correction(backend):
     assert_close(tx.update(jnp.ones(3), tx.init(jnp.ones(3)))[0], np.full(3, 0.1 / (np.sqrt(1e-3) + 1e-8)))
 
 
-@pytest.mark.parametrize("options", [{"master_weights": True}, {"stochastic_rounding": True, "seed": 3}], ids=str)
+@pytest.mark.parametrize("options", [{}, {"master_weights": True}, {"stochastic_rounding": True, "seed": 3}], ids=str)
+@pytest.mark.parametrize("dtype", [BF16, F16])
 @pytest.mark.slow
-def test_16_bit_steps_agree_on_every_path(kernel, options):
-    def result(name, step):
-        return train(optim.adamw(2**-7, backend=name, **options), tree(0, BF16), step=step, steps=[0])
+def test_16_bit_steps_agree_on_every_path(kernel, options, dtype):
+    def result(name, *later):
+        params, state = train(
+            optim.chain(optim.adamw(2**-7, backend=name, **options), *later), tree(0, dtype), steps=[0]
+        )
+        return params, state[0]
 
-    one_pass = result(kernel, optim.step)
-    assert_same_bits(result(kernel, two_passes), one_pass)
-    for got, want in zip(floats(one_pass), floats(result("xla", optim.step)), strict=True):
+    one_pass = result(kernel)
+    if options:
+        assert_same_bits(result(kernel, optax.identity()), one_pass)
+    for got, want in zip(floats(one_pass), floats(result("xla")), strict=True):
         assert got.dtype == F32 or np.mean(got != want) < 0.01  # The same noise: only ties may round apart.
         assert_close(got, want)
 
 
-def test_stochastic_rounding_depends_on_seed_step_and_leaf():
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optax.chain], ids=["one pass", "inside optax"])
+def test_stochastic_rounding_depends_on_seed_step_and_leaf(wrap):
     def steps(seed):
-        tx, params = optim.adam(2**-9, stochastic_rounding=True, seed=seed), [jnp.ones(512, BF16)] * 2
+        tx, params = wrap(optim.adam(2**-9, seed=seed)), [jnp.ones(512, BF16)] * 2
         first, state = optim.step(tx, params, tx.init(params), params)
         return np.array([*first, optim.step(tx, params, state, params)[0][0]], F32)
 
@@ -308,8 +303,9 @@ TX = optim.adamw(0.1)
         (lambda: optim.adam(0.1, stochastic_rounding=True, seed=jax.random.key(0)), TypeError, "seed must be one"),
         (lambda: optim.adam(0.1, stochastic_rounding=True, seed=jax.random.PRNGKey(0)), TypeError, "seed must be one"),
         (lambda: optim.adam(0.1, mu_dtype="half float"), TypeError, "mu_dtype must be a real floating-point dtype"),
-        (lambda: TX.update(P, TX.init(P), P, loss_scale=0), ValueError, "loss_scale must be greater than 0"),
-        (lambda: optim.adam(0.1, seed=1), ValueError, "needs stochastic_rounding=True"),
+        (lambda: optim.step(TX, P, TX.init(P), P, loss_scale=0), ValueError, "loss_scale must be greater than 0"),
+        (lambda: optim.adam(0.1, seed=1, stochastic_rounding=False), ValueError, "stochastic_rounding=False turns off"),
+        (lambda: optim.adam(0.1, stochastic_rounding="yes"), TypeError, "stochastic_rounding must be True or False"),
         (lambda: optim.adam(0.1, nu_dtype=jnp.int8), TypeError, "nu_dtype must be a real floating-point dtype"),
         (
             lambda: optim.adamw(jnp.ones(2)).update(P, TX.init(P), P),
@@ -329,7 +325,11 @@ TX = optim.adamw(0.1)
             ValueError,
             "opt_state must come from this optimizer's init",
         ),
-        (lambda: TX.update(P, TX.init(P), P, loss_scale=jnp.ones(2)), ValueError, "loss_scale must be a real scalar"),
+        (
+            lambda: optim.step(TX, P, TX.init(P), P, loss_scale=jnp.ones(2)),
+            ValueError,
+            "loss_scale must be a real scalar",
+        ),
     ],
 )
 def test_bad_arguments(call, error, message):

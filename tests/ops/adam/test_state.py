@@ -10,8 +10,6 @@ import pytest
 from jaxkern import optim
 from tests.support import BF16, F32, assert_close
 
-pytestmark = pytest.mark.filterwarnings("ignore:Adam's second moment stalls")  # Some moments have 16 bits on purpose.
-
 SCHEDULE = optax.linear_schedule(0.1, 0.0, 8)
 SMALL = {"w": jnp.ones(3, BF16)}
 LARGE = {"b": jax.ShapeDtypeStruct((3,), F32), "w": jax.ShapeDtypeStruct((4100, 4096), BF16)}

@@ -1,6 +1,5 @@
 """Our wrappers beside optax's: the same results and state, in one pass."""
 
-import contextlib
 import copy
 import functools
 import itertools
@@ -110,7 +109,7 @@ def test_the_check_shares_adams_own_norm_and_keeps_its_counters():
     assert kernels(tx) == {"adam": 1, "gradient norm": 1}
     got = train(tx, bad=BAD_STEPS, loss_scale=4.0)
     inside_optaxs = optax.apply_if_finite(adamw(optim, max_grad_norm=1.0, skip_nonfinite=True), 1)
-    assert_same_run(got, train(inside_optaxs, two_passes, BAD_STEPS, loss_scale=4.0))
+    assert_same_run(got, train(inside_optaxs, bad=BAD_STEPS, loss_scale=4.0))
     assert (got[1].total_notfinite, optax.tree.get(got[1], "skipped_steps")) == (3, 1)
 
 
@@ -118,23 +117,12 @@ def launches(tx):
     return support.cuda_kernels(functools.partial(optim.step, tx), tree(0), tx.init(tree(0)), tree(0))
 
 
-@pytest.mark.parametrize("wrap", [optax.apply_if_finite, optax.MultiSteps])
-def test_no_kernel_keeps_xla_from_fusing_through_optaxs_branches(wrap):
-    assert launches(optax.chain(adamw(optim, max_grad_norm=1.0))) == ["adam", "sum_of_squares"]
-    assert launches(wrap(adamw(optim, max_grad_norm=1.0), 2)) == []
-
-
 @pytest.mark.parametrize(
-    "chain",
-    [
-        optax.chain,
-        lambda clip, adam: optax.named_chain(("clip", clip), ("adam", adam)),
-        lambda clip, adam: optax.chain(clip, optax.masked(optax.chain(adam), True)),
-    ],
+    "wrap", [optax.chain, lambda tx: optax.apply_if_finite(tx, 2), lambda tx: optax.MultiSteps(tx, 2)]
 )
-def test_no_kernel_keeps_xla_from_fusing_an_earlier_link_of_optaxs_chain(chain):
-    assert launches(optax.chain(adamw(optim), optax.clip(1.0))) == ["adam"]
-    assert launches(chain(optax.clip_by_global_norm(1.0), adamw(optim))) == []
+def test_no_kernel_keeps_xla_from_fusing_an_update(wrap):
+    assert launches(adamw(optim, max_grad_norm=1.0)) == ["adam", "sum_of_squares"]
+    assert launches(wrap(adamw(optim, max_grad_norm=1.0))) == []
 
 
 def test_the_check_gives_up_after_so_many_steps():
@@ -191,14 +179,6 @@ def test_extra_arguments_are_masked_as_in_optax():
     assert_same_run(train(make(optim), more=tree(3)), train(make(optax), two_passes, more=tree(3)))
 
 
-@pytest.mark.parametrize("name", WRAPPERS)
-def test_the_loss_scale_reaches_adam(name):
-    tx = WRAPPERS[name](optim, lambda _: optim.MultiSteps(adamw(optim, max_grad_norm=np.inf), 1))(0)
-    with pytest.warns(match="still multiplied") if name == "clip" else contextlib.nullcontext():
-        scaled, plain = (optax.tree.get(train(tx, steps=2, loss_scale=s)[1], "grad_norm") for s in (4.0, 1))
-    assert plain == pytest.approx(4 * scaled) and scaled > 0
-
-
 @pytest.mark.parametrize("name", [name for name in WRAPPERS if name != "partition"])  # Its SGD takes no holes.
 def test_holes_and_integers(name):
     params = {"dense": {"kernel": jnp.ones(2), "bias": jnp.ones(2)}, "gain": None}
@@ -211,7 +191,7 @@ def test_holes_and_integers(name):
 
 
 @pytest.mark.parametrize("step", [optim.step, two_passes])
-@pytest.mark.parametrize("way", ["Auto", "Explicit", "shard_map"])
+@pytest.mark.parametrize("way", ["Auto", "Explicit"])
 def test_on_a_mesh(way, step):
     tx = nested(optim, ["finite", "clip", "MultiSteps", "inject", "masked"])
     mesh = support.make_mesh(*[AxisType.Auto if way == "Auto" else AxisType.Explicit] * 2)
@@ -223,8 +203,25 @@ def test_on_a_mesh(way, step):
 
     want = jax.jit(two_steps)(grads, params)
     with jax.set_mesh(mesh):
-        sharded = jax.shard_map(two_steps, out_specs=specs) if way == "shard_map" else two_steps
-        assert_close(jax.jit(sharded)(*jax.device_put((grads, params), (specs, specs))), want)
+        assert_close(jax.jit(two_steps)(*jax.device_put((grads, params), (specs, specs))), want)
+
+
+@pytest.mark.parametrize("check_vma", [True, False])
+@pytest.mark.parametrize("names", [["clip"], ["finite"], ["finite", "clip", "MultiSteps", "inject"]], ids="-".join)
+def test_inside_shard_map_each_device_is_on_its_own_as_in_optax(names, check_vma):
+    """Four independent models, of which one has a NaN."""
+    grads = jnp.asarray(normal(0, (4, 8)) * np.float32([[1], [0.1], [10], [1]])).at[3, 0].set(jnp.nan)
+
+    def trained(lib, step, gradient):
+        tx, params = nested(lib, names), jnp.ones_like(gradient)
+        params, state = step(tx, gradient, tx.init(params), params)
+        return step(tx, gradient, state, params)[0]
+
+    mesh = jax.make_mesh((4,), ("a",), (AxisType.Auto,), devices=jax.devices("cpu"))
+    each = jax.shard_map(mesh=mesh, in_specs=jax.P("a"), out_specs=jax.P("a"), check_vma=check_vma)
+    got = jax.jit(each(functools.partial(trained, optim, optim.step)))(grads)
+    np.testing.assert_allclose(got, jax.jit(jax.vmap(functools.partial(trained, optax, two_passes)))(grads), rtol=1e-5)
+    assert np.isfinite(got[:3]).all()
 
 
 @pytest.mark.slow

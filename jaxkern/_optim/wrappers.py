@@ -9,62 +9,23 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
+from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
-from jaxkern._ops.adam import chains, clipping
-from jaxkern._ops.adam.one_pass import OnePassUpdate, Request, run, with_extra_args
-from jaxkern._ops.adam.state import check_kind
-from jaxkern._ops.adam.transformation import is_scaled
+from jaxkern._core import checks
+from jaxkern._core.backend import Backend
+from jaxkern._core.precision import is_narrow
+from jaxkern._optim import clipping
+from jaxkern._optim.protocol import Launch, PyTree, Request, as_optax, run, stepper_of, with_extra_args
 
 type Transformation = optax.GradientTransformationExtraArgs
-# Builds one of optax's wrappers. It passes each transformation inside through the function that it is given.
-type Build = Callable[[Callable[[Any], Transformation]], Transformation]
-
-
-def chain(*args: optax.GradientTransformation) -> Transformation:
-    """`optax.chain`, which keeps `step`'s one-pass path if the last link has one.
-
-    An `optax.clip_by_global_norm` just before that link becomes part of the pass.
-
-    >>> import jax.numpy as jnp, optax, jaxkern.optim
-    >>> tx = jaxkern.optim.chain(optax.add_decayed_weights(0.1), jaxkern.optim.adam(0.5))  # L2 decay
-    >>> params = jnp.ones(2)
-    >>> jaxkern.optim.step(tx, jnp.zeros(2), tx.init(params), params)[0].round(3).tolist()
-    [0.5, 0.5]
-    """
-    links = list(map(with_extra_args, args))
-    whole, last = optax.chain(*links), links[-1].update
-    if not isinstance(last, OnePassUpdate):
-        return whole
-    limit = clipping.limit_of(args[-2]) if len(args) > 1 else None
-
-    def step(grads: Any, state: Any, params: Any, request: Request) -> tuple[Any, Any]:
-        if len(state) != len(args):
-            raise ValueError(f"opt_state must have one part for each of the {len(args)} links; got {len(state)}")
-        new_state, pairs = list(state), [(link.update, part) for link, part in zip(links, state, strict=True)]
-
-        def around(i: int) -> chains.Chain:
-            return chains.Chain(pairs[:i], pairs[i + 1 :], grads, params, dict(request.extra_args))
-
-        if is_scaled(request.extra_args.get("loss_scale")):
-            chains.warn_of_earlier_links([around(len(args) - 1)], jax.tree.leaves(params))
-        for i in range(len(args) - (1 if limit is None else 2)):
-            grads, request = request.scaled(grads), request._replace(factor=None, norm=None)
-            grads, part = chains.run_link(*pairs[i], around(i))
-            new_state[i] = request.unless_skipped(part, state[i])
-        if limit is not None:
-            norm, request = last.measured(grads, request)
-            factor = clipping.factor(norm, "max_norm", limit)
-            request = request._replace(factor=factor if request.factor is None else request.factor * factor)
-        result, new_state[-1] = last.step(grads, state[-1], params, request)
-        return result, tuple(new_state)
-
-    return optax.GradientTransformationExtraArgs(whole.init, OnePassUpdate(step, last.norm))
+type Adapt = Callable[[optax.GradientTransformation], Transformation]
+type Build = Callable[[Adapt], Transformation]  # Builds one of optax's wrappers, and adapts each transformation in it.
 
 
 def partition(
     transforms: Mapping[Hashable, optax.GradientTransformation],
-    param_labels: Any,
+    param_labels: PyTree,
     *,
     mask_compatible_extra_args: bool = False,
 ) -> Transformation:
@@ -77,7 +38,7 @@ def partition(
     [0.5, 1.0]
     """
 
-    def build(adapt: Any) -> Transformation:
+    def build(adapt: Adapt) -> Transformation:
         groups = {label: adapt(tx) for label, tx in transforms.items()}
         return optax.partition(groups, param_labels, mask_compatible_extra_args=mask_compatible_extra_args)
 
@@ -85,7 +46,7 @@ def partition(
 
 
 def masked(
-    inner: optax.GradientTransformation, mask: Any, *, mask_compatible_extra_args: bool = False
+    inner: optax.GradientTransformation, mask: PyTree, *, mask_compatible_extra_args: bool = False
 ) -> Transformation:
     """`optax.masked`. As there, the gradient of a parameter outside the mask becomes its update, unchanged.
 
@@ -95,7 +56,7 @@ def masked(
     [0.5, 2.0]
     """
 
-    def build(adapt: Any) -> Transformation:
+    def build(adapt: Adapt) -> Transformation:
         return optax.masked(adapt(inner), mask, mask_compatible_extra_args=mask_compatible_extra_args)
 
     return _over_groups(build, [inner], "masked", optax.MaskedState)
@@ -108,6 +69,8 @@ def inject_hyperparams(
 ) -> Callable[..., Transformation]:
     """`optax.inject_hyperparams`: keeps the factory's numeric arguments in the state, to be read or changed there.
 
+    Those of our own optimizers are float32 even beside 16-bit parameters: in bfloat16, 0.999 would be 1.
+
     >>> import jax.numpy as jnp, jaxkern.optim
     >>> tx, params = jaxkern.optim.inject_hyperparams(jaxkern.optim.adam)(0.5), jnp.ones(2)
     >>> params, state = jaxkern.optim.step(tx, params, tx.init(params), params)
@@ -116,22 +79,28 @@ def inject_hyperparams(
     """
     static = {static_args} if isinstance(static_args, str) else set(static_args)
     static |= {"moment_bits"} & inspect.signature(inner_factory).parameters.keys()
-    inject = functools.partial(optax.inject_hyperparams, static_args=static, hyperparam_dtype=hyperparam_dtype)
+    is_ours = getattr(getattr(inner_factory, "func", inner_factory), "__module__", None) == "jaxkern.optim"
 
-    @functools.wraps(inject(inner_factory))
+    @functools.wraps(optax.inject_hyperparams(inner_factory, static))
     def factory(*args: Any, **kwargs: Any) -> Transformation:
-        def build(adapt: Any) -> Transformation:
+        def build(params: PyTree, adapt: Adapt) -> Transformation:
+            widens = is_ours and hyperparam_dtype is None and all(map(is_narrow, jax.tree.leaves(params)))
             adapted = functools.wraps(inner_factory)(lambda **arguments: adapt(inner_factory(**arguments)))
-            return inject(adapted)(*args, **kwargs)
+            return optax.inject_hyperparams(adapted, static, jnp.float32 if widens else hyperparam_dtype)(
+                *args, **kwargs
+            )
 
-        def step(grads: Any, state: Any, params: Any, request: Request) -> tuple[Any, Any]:
+        def take_step(grads: PyTree, state: PyTree, params: PyTree, request: Request) -> tuple[PyTree, PyTree]:
             check_kind(state, "inject_hyperparams", optax.InjectStatefulHyperparamsState)
-            result, new = _through_optax(build, grads, state, params, request)
+            result, new = _through_optax(functools.partial(build, params), grads, state, params, request)
+            if is_ours:  # A saved run may hold them in 16 bits.
+                new = new._replace(hyperparams=optax.tree.cast_like(new.hyperparams, state.hyperparams))
             own = request.unless_skipped(*(each._replace(inner_state=None) for each in (new, state)))
             return result, own._replace(inner_state=new.inner_state)
 
-        norm = functools.partial(clipping.norm, kwargs.get("backend"))
-        return optax.GradientTransformationExtraArgs(build(with_extra_args).init, OnePassUpdate(step, norm))
+        build(None, with_extra_args)  # Refuses wrong arguments at once, as optax does.
+        launch = launch_on(kwargs.get("backend"))
+        return as_optax(lambda params: build(params, with_extra_args).init(params), take_step, launch)
 
     return factory
 
@@ -147,13 +116,13 @@ def apply_if_finite(inner: optax.GradientTransformation, max_consecutive_errors:
     >>> params.tolist(), state.total_notfinite.item()
     ([1.0, 1.0], 1)
     """
-    stock, update = optax.apply_if_finite(inner, max_consecutive_errors), inner.update
-    if not isinstance(update, OnePassUpdate):
+    stock, stepper = optax.apply_if_finite(inner, max_consecutive_errors), stepper_of(inner)
+    if not stepper:
         return stock
 
-    def step(grads: Any, state: Any, params: Any, request: Request) -> tuple[Any, Any]:
+    def take_step(grads: PyTree, state: PyTree, params: PyTree, request: Request) -> tuple[PyTree, PyTree]:
         check_kind(state, "apply_if_finite", optax.ApplyIfFiniteState)
-        norm, request = update.measured(grads, request)
+        norm, request = clipping.measure(stepper.launch, grads, request)
         finite = jnp.isfinite(norm)
         in_a_row = jnp.where(finite, 0, optax.safe_increment(state.notfinite_count))
         total = jnp.where(finite, state.total_notfinite, optax.safe_increment(state.total_notfinite))
@@ -161,46 +130,55 @@ def apply_if_finite(inner: optax.GradientTransformation, max_consecutive_errors:
             (in_a_row, finite, total), (state.notfinite_count, state.last_finite, state.total_notfinite)
         )
         request = request.skipping(~finite & (in_a_row <= max_consecutive_errors))
-        result, inner_state = update.step(grads, state.inner_state, params, request)
+        result, inner_state = stepper.take_step(grads, state.inner_state, params, request)
         return result, optax.ApplyIfFiniteState(*counts, inner_state)
 
-    return optax.GradientTransformationExtraArgs(stock.init, OnePassUpdate(step, update.norm))
+    return as_optax(stock.init, take_step, stepper.launch)
 
 
-def _over_groups(build: Build, groups: Iterable[Any], name: str, kind: Any) -> Transformation:
+def check_kind(state: PyTree, wrapper: str, kind: Any) -> None:
+    """For a wrapper whose state is the named tuple `kind`. Checkpoints may restore it as another class."""
+    if not all(hasattr(state, field) for field in kind._fields):
+        raise checks.state_mismatch(f"{wrapper} gives a {kind.__name__} where this has a {type(state).__name__}")
+
+
+def launch_on(backend: Backend | None) -> Launch:
+    return lambda function, *args: function(backend, *args)
+
+
+def _over_groups(build: Build, groups: Iterable[optax.GradientTransformation], name: str, kind: Any) -> Transformation:
     """For a wrapper that gives each of `groups` some of the parameters."""
-    stock, ours = build(with_extra_args), [tx.update for tx in groups if isinstance(tx.update, OnePassUpdate)]
+    stock, ours = build(with_extra_args), list(filter(None, map(stepper_of, groups)))
     if not ours:
         return stock
 
-    def step(grads: Any, state: Any, params: Any, request: Request) -> tuple[Any, Any]:
+    def take_step(grads: PyTree, state: PyTree, params: PyTree, request: Request) -> tuple[PyTree, PyTree]:
         check_kind(state, name, kind)
         return _through_optax(build, grads, state, params, request._replace(norm=None))
 
-    return optax.GradientTransformationExtraArgs(stock.init, OnePassUpdate(step, ours[0].norm))
+    return as_optax(stock.init, take_step, ours[0].launch)
 
 
 @dataclasses.dataclass(frozen=True)
 class _Finished:
     """One parameter's result. It is no pytree, so optax hands it on as it would an update."""
 
-    result: Any
+    result: jax.Array
 
 
-def _through_optax(build: Build, grads: Any, state: Any, params: Any, request: Request) -> tuple[Any, Any]:
+def _through_optax(build: Build, grads: PyTree, state: PyTree, params: PyTree, request: Request) -> tuple[Any, Any]:
     """Lets optax's wrapper take the trees apart and join them, while each transformation inside gets the request."""
 
-    def adapt(tx: Any) -> Transformation:
-        def update(grads: Any, state: Any, params: Any = None, /, **extra_args: Any) -> tuple[Any, Any]:
+    def adapt(tx: optax.GradientTransformation) -> Transformation:
+        def update(grads: PyTree, state: PyTree, params: PyTree = None, /, **extra_args: Any) -> tuple[Any, Any]:
             result, state = run(tx, grads, state, params, request._replace(extra_args=extra_args))
             return jax.tree.map(_Finished, result), state
 
         return optax.GradientTransformationExtraArgs(tx.init, update)
 
-    def finish(leaf: Any, param: Any) -> Any:
-        if isinstance(leaf, _Finished):
-            return leaf.result
-        return param if leaf is None and request.apply else request.finished(request.scaled(leaf), param)
+    def finish(path: KeyPath, leaf: PyTree, param: PyTree) -> PyTree:
+        return leaf.result if isinstance(leaf, _Finished) else request.finished(request.scaled(leaf), param, path)
 
     leaves, state = build(adapt).update(grads, state, params, **request.extra_args)
-    return jax.tree.map(finish, leaves, params if request.apply else leaves, is_leaf=lambda x: x is None), state
+    others = params if request.apply else leaves
+    return jax.tree.map_with_path(finish, leaves, others, is_leaf=lambda x: x is None), state

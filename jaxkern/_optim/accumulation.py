@@ -10,12 +10,12 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
-from jaxkern._ops.adam import clipping, trees
-from jaxkern._ops.adam.one_pass import OnePassUpdate, Request, run, with_extra_args
-from jaxkern._ops.adam.state import check_kind
+from jaxkern._core.precision import is_gradient
+from jaxkern._optim.protocol import PyTree, Request, Stepper, run, stepper_of, with_extra_args
+from jaxkern._optim.wrappers import check_kind, launch_on
 
 
-class MultiSteps(optax.MultiSteps):
+class MultiSteps(Stepper, optax.MultiSteps):
     """`optax.MultiSteps`, which runs `opt` only on the microbatch that completes a batch, and in one pass if it can.
 
     Each batch starts from zeros. So if `opt` skips a batch with a NaN or infinite gradient, the next is unharmed.
@@ -40,20 +40,26 @@ class MultiSteps(optax.MultiSteps):
     ) -> None:
         if not callable(every_k_schedule) and not (isinstance(every_k_schedule, int) and every_k_schedule > 0):
             raise ValueError(f"every_k_schedule must be a positive int, or a schedule; got {every_k_schedule!r}")
-        super().__init__(
-            with_extra_args(opt), every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype
+        optax.MultiSteps.__init__(
+            self, with_extra_args(opt), every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype
         )
-        step = functools.partial(_step, opt, every_k_schedule, use_grad_mean, should_skip_update_fn)
-        norm = opt.update.norm if isinstance(opt.update, OnePassUpdate) else functools.partial(clipping.norm, None)
-        self.update = OnePassUpdate(step, norm)  # type: ignore[method-assign]
+        take_step = functools.partial(_take_step, opt, every_k_schedule, use_grad_mean, should_skip_update_fn)
+        super().__init__(take_step, inner.launch if (inner := stepper_of(opt)) else launch_on(None))
 
     def gradient_transformation(self) -> optax.GradientTransformation:
         return with_extra_args(self)
 
 
-def _step(
-    opt: Any, every_k: Any, mean: bool, should_skip: Any, grads: Any, state: Any, params: Any, request: Request
-) -> tuple[Any, Any]:
+def _take_step(
+    opt: optax.GradientTransformation,
+    every_k: int | Callable[[ArrayLike], ArrayLike],
+    mean: bool,
+    should_skip: optax.ShouldSkipUpdateFunction | None,
+    grads: PyTree,
+    state: PyTree,
+    params: PyTree,
+    request: Request,
+) -> tuple[PyTree, PyTree]:
     check_kind(state, "MultiSteps", optax.MultiStepsState)
     grads, skip_state = request.scaled(grads), state.skip_state
     if should_skip is not None:
@@ -64,7 +70,7 @@ def _step(
 
     @jax.numpy_dtype_promotion("standard")
     def add(gradient: Any, total: Any) -> Any:
-        if not trees.is_gradient(gradient):
+        if not is_gradient(gradient):
             return total
         return (total + ((gradient - total) / (state.mini_step + 1) if mean else gradient)).astype(total.dtype)
 
@@ -76,7 +82,8 @@ def _step(
 
     def emit() -> Any:
         batch = jax.tree.map(_in_place_of, grads, totals, is_leaf=lambda x: x is None)
-        result, inner = run(opt, batch, state.inner_opt_state, params, Request(request.apply, request.extra_args))
+        own = request._replace(factor=None, norm=None, skip=None)
+        result, inner = run(opt, batch, state.inner_opt_state, params, own)
         inner = optax.tree.cast_like(inner, state.inner_opt_state)
         # With one zero for all totals, XLA fills one array of each shape and copies it to the others.
         result, inner, zeros = lax.optimization_barrier((result, inner, jax.tree.map(lambda _: 0, totals)))
@@ -98,4 +105,4 @@ def _step(
 
 
 def _in_place_of(gradient: Any, total: Any) -> Any:
-    return total.astype(jnp.result_type(gradient)) if trees.is_gradient(gradient) else gradient
+    return total.astype(jnp.result_type(gradient)) if is_gradient(gradient) else gradient

@@ -8,7 +8,7 @@ import pytest
 
 from jaxkern import optim
 from tests.ops.adam.test_optax import two_passes
-from tests.ops.adam.test_wrappers import BAD_STEPS, adamw, assert_same_run, train
+from tests.optim.test_wrappers import BAD_STEPS, adamw, assert_same_run, kernels, train
 from tests.support import BF16, F32
 
 OPTIONS = {
@@ -80,6 +80,24 @@ def test_a_link_after_it_may_not_change_rounded_updates():
     tx, params = optim.chain(optim.MultiSteps(inner, 2), optax.scale(0.5)), jnp.ones(2, BF16)
     with pytest.raises(ValueError, match="a later link of this chain"):
         optim.step(tx, params, tx.init(params), params)
+
+
+@pytest.mark.parametrize("wrap", [lambda tx: tx, optim.chain, lambda tx: optim.masked(tx, True)])
+def test_a_subclass_runs_its_own_update(wrap):
+    class Mine(optim.MultiSteps):
+        def update(self, updates, state, params=None, *, gain):
+            updates, state = super().update(updates, state, params)
+            return updates * gain, state
+
+    tx, params = wrap(Mine(optim.adam(0.5), 1)), jnp.ones(2)
+    np.testing.assert_allclose(optim.step(tx, params, tx.init(params), params, gain=0.5, loss_scale=4)[0], 0.75)
+
+
+def test_a_subclass_with_no_update_of_its_own_keeps_the_pass():
+    class Mine(optim.MultiSteps):
+        pass
+
+    assert kernels(Mine(adamw(optim), 2)) == {"adam": 1}
 
 
 def test_16_bit_gradients_add_up_in_float32():

@@ -1,0 +1,1 @@
+"""The step of any optax transformation: unscaling, clipping, skipping, wrappers. Start at `protocol.py`."""
