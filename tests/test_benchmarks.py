@@ -157,7 +157,7 @@ def test_the_contenders_of_a_row_op_agree(job, monkeypatch):
     monkeypatch.setattr(
         modulated.Shard, "in_steps", staticmethod(functools.partial(modulated.Shard.in_steps, interpret=True))
     )
-    inputs, peers = job.inputs(), 2e-2 if job.op == "adam_16_bits" else 1e-4
+    inputs = job.inputs()
     for name, contender in job.contenders().items():
         assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else 2e-2)
 

@@ -168,17 +168,18 @@ class Graph:
 
     def _check_order(self, inputs: Sequence[Value], old: Sequence[Value]) -> None:
         """The new nodes must run before the users of `old`, and so must all that they need."""
-        start = min(x.node.position for x in old if x.node)
-        pending, seen = list(inputs), set()
+        start, replaced = min(x.node.position for x in old if x.node), {x for x in old if x.node}
+        cycle = "the kernel would read an array that depends on its own result, or on a later effect"
+        if replaced.intersection(inputs):
+            raise Mismatch(cycle)
+        pending, seen = [x.node for x in inputs if x.node], set()
         while pending:
-            value = pending.pop()
-            if value.node and value.node.position >= start and value not in seen:
-                if value in old or (value.node.has_effects and value.node.position > start):
-                    raise Mismatch(
-                        "the kernel would read an array that depends on its own result, or on a later effect"
-                    )
-                seen.add(value)
-                pending += value.node.inputs
+            node = pending.pop()
+            if node.position >= start and node not in seen:
+                if replaced.intersection(node.inputs) or (node.has_effects and node.position > start):
+                    raise Mismatch(cycle)
+                seen.add(node)
+                pending += node.predecessors
 
 
 def kernel(op: Op, name: str, operands: Any, backend: Any = None) -> Any:

@@ -46,10 +46,10 @@ def rewrite(graph: graphs.Graph, node: Node) -> None:
         return list(map(read, results))
 
     notes = [note for each in nodes for note in each.output.notes]
-    for each in nodes:
-        each.output.notes = []
-    first, *_ = graph.replace(results, replacement, route.start, route.bias, others, at=node)
-    first.notes += [*notes, Note(None, "log-softmax worked out in float32, as the loss kernel does")]
+    new = graph.replace(results, replacement, route.start, route.bias, others, at=node)
+    for value in (*made - {logits}, *new):
+        value.notes = []
+    new[0].notes += [*notes, Note(None, "log-softmax worked out in float32, as the loss kernel does")]
 
 
 def _between(logits: Value, results: list[Value], known: dict[Value, Any]) -> list[Node]:

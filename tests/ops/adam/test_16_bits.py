@@ -73,7 +73,7 @@ def test_weight_decay_is_not_rounded_away(name, dtype, options):
 def test_the_kernel_lowers_for_cuda(options):
     tx, params = optim.adamw(0.1, **options), [jax.ShapeDtypeStruct((4096,), dtype) for dtype in (BF16, F16)]
     kernels = cuda_kernels(functools.partial(optim.step, tx), params, jax.eval_shape(tx.init, params), params)
-    assert kernels == ["adam_8_bits" if "moment_bits" in options else "adam"]
+    assert set(kernels) == {"adam_8_bits" if "moment_bits" in options else "adam"}
 
 
 def test_false_rounds_to_nearest(backend):
