@@ -55,14 +55,14 @@ def _steps(figure: Figure, runs: dict[str, Run]) -> None:
 
 
 def _ops(figure: Figure, runs: dict[str, Run]) -> None:
-    axes, run = figure.subplots(), runs["ops"]
-    cases = {(case["op"], case["label"]): case for case in run["cases"]}
+    axes = figure.subplots()
+    cases = {(case["op"], case["label"]): (run, case) for run in (runs["ops"], runs["adam"]) for case in run["cases"]}
     for i, (label, (colour, names)) in enumerate(BARS.items()):
-        heights = [max(percent_of_copy(run, cases[op, case], name) or 0 for name in names) for op, case, _ in HEADLINE]
+        heights = [max(percent_of_copy(*cases[op, case], name) or 0 for name in names) for op, case, _ in HEADLINE]
         bars = axes.bar(np.arange(len(HEADLINE)) + 0.21 * (i - 1.5), heights, 0.2, color=colour, label=label)
         axes.bar_label(bars, [f"{height:.0f}" if height else "" for height in heights], fontsize=8)
     axes.set_xticks(range(len(HEADLINE)), [title for *_, title in HEADLINE])
-    axes.set(ylabel=f"% of copy speed\n{run['card']}", ylim=(0, 108))
+    axes.set(ylabel=f"% of copy speed\n{runs['ops']['card']}", ylim=(0, 108))
     figure.legend(loc="outside upper center", ncols=len(BARS), frameon=False)
 
 

@@ -3,20 +3,22 @@
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.typing import DTypeLike
+from jax.typing import ArrayLike, DTypeLike
 
 DTYPES = (jnp.bfloat16, jnp.float16)
 
 
 def noise(counter: jax.Array, salt: jax.Array) -> jax.Array:
-    """32 random bits for each pair of uint32s. The mixing steps are MurmurHash3's finaliser."""
+    """32 random bits for each uint32 of `counter`. The mixing steps are MurmurHash3's finaliser."""
+    h = counter * jnp.uint32(0x9E3779B9) + salt
+    h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
+    return h ^ (h >> 16)
 
-    def mix(h: jax.Array) -> jax.Array:
-        h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
-        h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
-        return h ^ (h >> 16)
 
-    return mix(counter * jnp.uint32(0x9E3779B9) + mix(salt))
+def salts(seed: ArrayLike, step: jax.Array, leaves: jax.Array) -> jax.Array:
+    """A salt for each leaf's uint32 number. Given more work for each than a sum, XLA launches a kernel a leaf for it."""
+    return noise(step.astype(jnp.uint32), noise(jnp.uint32(seed), jnp.uint32(1))) + leaves * jnp.uint32(0x6C8E9CF5)
 
 
 def element_numbers(x: jax.Array) -> jax.Array:

@@ -45,9 +45,9 @@ class Updater:
         def add(path: KeyPath, param: Any, update: Any) -> Any:
             if not is_gradient(update):
                 return param
-            if getattr(param, "dtype", None) not in rounding.DTYPES or root + path not in self._salts:
+            if getattr(param, "dtype", None) not in rounding.DTYPES or root + path not in self._marked:
                 return optax.apply_updates(param, update)
-            return _add_stochastically(param, update, self._counts, self._salts[root + path])
+            return _add_stochastically(param, update, self._counts, *self._marked[root + path])
 
         return jax.tree.map_with_path(add, params, updates, is_leaf=lambda x: x is None)
 
@@ -56,7 +56,7 @@ class Updater:
         return [x for path, x in jax.tree.leaves_with_path(self.state) if path[-1:] == (_COUNT,)]
 
     @functools.cached_property
-    def _salts(self) -> dict[KeyPath, np.ndarray]:
+    def _marked(self) -> dict[KeyPath, tuple[np.uint32, np.uint32]]:
         """The seed and the number of each marked parameter."""
         try:
             jaxpr = jax.make_jaxpr(self.init)(self.params).jaxpr
@@ -64,7 +64,7 @@ class Updater:
             return {}
         paths = [path for path, _ in jax.tree.leaves_with_path(self.params)]
         marks = _marks(jaxpr, {var: i for i, var in enumerate(jaxpr.invars)})
-        return {paths[i]: np.array([seed % 2**32, i], np.uint32) for i, seed in marks}
+        return {paths[i]: (np.uint32(seed % 2**32), np.uint32(i)) for i, seed in marks}
 
 
 def _marks(jaxpr: Jaxpr, leaves: Mapping[Var, int]) -> Iterator[tuple[int, int]]:
@@ -79,8 +79,10 @@ def _marks(jaxpr: Jaxpr, leaves: Mapping[Var, int]) -> Iterator[tuple[int, int]]
 
 
 @jax.jit
-def _add_stochastically(param: jax.Array, update: jax.Array, counts: list[jax.Array], salt: jax.Array) -> jax.Array:
+def _add_stochastically(
+    param: jax.Array, update: jax.Array, counts: list[jax.Array], seed: np.uint32, leaf: jax.Array
+) -> jax.Array:
     steps = sum((jnp.sum(count).astype(jnp.uint32) for count in counts), jnp.uint32(0))
     total = param.astype(jnp.float32) + update.astype(jnp.float32)
-    bits = rounding.noise(rounding.element_numbers(total), rounding.noise(~salt[1], rounding.noise(steps, salt[0])))
+    bits = rounding.noise(rounding.element_numbers(total), rounding.salts(seed, steps, ~leaf))
     return rounding.round_stochastically(param.dtype, total, bits)

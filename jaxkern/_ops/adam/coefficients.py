@@ -5,7 +5,6 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxkern._core import rounding
 from jaxkern._core.checks import real
 from jaxkern._core.precision import is_narrow
 from jaxkern._ops.adam.reference import Coefficients
@@ -70,10 +69,3 @@ def check_broadcasts(c: Coefficients, path: str, shape: tuple[int, ...]) -> None
                 f"{names.get(name, name)} must be a scalar, or broadcast to the shape {shape} of {path}; "
                 f"got shape {x.shape}"
             )
-
-
-def salts(seed: Any, count: jax.Array, leaves: list[int]) -> jax.Array:
-    """A different uint32 for every seed, step and leaf. The count is the only state that they need."""
-    seed = seed % 2**32 if isinstance(seed, int) else 0 if seed is None else seed
-    of_step = rounding.noise(count.astype(jnp.uint32), jnp.uint32(seed))
-    return rounding.noise(jnp.array(leaves, jnp.uint32), of_step)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
+from jaxkern._core import rounding
 from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._core.precision import is_gradient, is_narrow
 from jaxkern._ops.adam import annotations, blocks, coefficients, launches, trees
@@ -63,7 +64,8 @@ class Adam(Settings):
             if self.moment_bits:
                 raise ValueError("with moment_bits=8 every hyperparameter must be a scalar; got an array")
         narrow = self.stochastic_rounding is not False and any(map(is_narrow, jax.tree.leaves((params, held))))
-        salts = coefficients.salts(self.seed, moments.count, live) if narrow or self.moment_bits else None
+        seed = self.seed % 2**32 if isinstance(self.seed, int) else 0 if self.seed is None else self.seed
+        salts = rounding.salts(seed, moments.count, jnp.uint32(live)) if narrow or self.moment_bits else None
         stepped = self._step_leaves(options, c, [old[i] for i in live], [flags[i] for i in live], salts)
 
         changed = dict(zip(live, stepped, strict=True))

@@ -159,6 +159,7 @@ class SetLabels(Kernel):
 @functools.partial(jax.jit, static_argnames=("options", "plan", "target"))
 def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted) -> Exponentiated:
     (x, matrix, bias, labels, classes), loss = shifted.operands, options.loss
+    is_padded = loss.padding_from is not None or len(classes) % plan.columns
     real_columns = jnp.clip((loss.padding_from or jnp.iinfo(jnp.int32).max) - classes[0], 0, len(classes))
     reciprocal = functools.partial(registers.reciprocal, target)
 
@@ -174,10 +175,11 @@ def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted
         else:
             values, slope = softcap.exponential(others, loss.softcap, shift, reciprocal)
             values, _ = take_out(values, 0.0)
-        gaps = jnp.where(columns < limit, (logits - shift) * GAP_SCALE, 0.0) if loss.label_smoothing else None
+        gaps = logits * GAP_SCALE - shift * GAP_SCALE  # One fused multiply-add an element.
+        gaps = jnp.where(columns < limit, gaps, 0.0) if is_padded else gaps
         return Outputs(
             elements=values if slope is None else values * slope,
-            row_sums=(values, at_label, gaps),
+            row_sums=(values, at_label, gaps if loss.label_smoothing else None),
             largest=others,
             first_largest=others if options.argmax else None,
         )
