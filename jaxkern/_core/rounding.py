@@ -9,16 +9,20 @@ DTYPES = (jnp.bfloat16, jnp.float16)
 
 
 def noise(counter: jax.Array, salt: jax.Array) -> jax.Array:
-    """32 random bits for each uint32 of `counter`. The mixing steps are MurmurHash3's finaliser."""
-    h = counter * jnp.uint32(0x9E3779B9) + salt
-    h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
-    h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
-    return h ^ (h >> 16)
+    """32 random bits for each uint32 of `counter`. `salt` must be random itself, as those from `salts` are."""
+    return _mix(counter * jnp.uint32(0x9E3779B9) + salt)
 
 
 def salts(seed: ArrayLike, step: jax.Array, leaves: jax.Array) -> jax.Array:
-    """A salt for each leaf's uint32 number. Given more work for each than a sum, XLA launches a kernel a leaf for it."""
-    return noise(step.astype(jnp.uint32), noise(jnp.uint32(seed), jnp.uint32(1))) + leaves * jnp.uint32(0x6C8E9CF5)
+    """A random uint32 for each of the uint32s `leaves`. The count of steps is the only state that they need."""
+    return _mix(noise(leaves, _mix(noise(step.astype(jnp.uint32), _mix(jnp.uint32(seed))))))
+
+
+def _mix(h: jax.Array) -> jax.Array:
+    """MurmurHash3's finaliser."""
+    h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
+    h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
+    return h ^ (h >> 16)
 
 
 def element_numbers(x: jax.Array) -> jax.Array:

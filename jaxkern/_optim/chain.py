@@ -25,17 +25,15 @@ def chain(*args: optax.GradientTransformation) -> optax.GradientTransformationEx
     stock, steppers = optax.chain(*map(with_extra_args, args)), list(map(stepper_of, args))
     if not (ours := [each for each in steppers if each]):
         return stock
-    limits = [
-        clipping.limit_of(link) if after else None for link, after in zip(args, [*steppers[1:], None], strict=True)
-    ]
+    limits = {i: clipping.limit_of(args[i]) for i, following in enumerate(steppers[1:]) if following}
 
     def take_step(grads: PyTree, state: PyTree, params: PyTree, request: Request) -> tuple[PyTree, PyTree]:
         if len(state) != len(args):
             raise ValueError(f"opt_state must have one part for each of the {len(args)} links; got {len(state)}")
         new_state = list(state)
-        rounded: set[KeyPath] = set()
-        for i, (link, limit) in enumerate(zip(args, limits, strict=True)):
-            if limit is not None and not rounded:
+        rounded: set[KeyPath] = set()  # Once an optimizer has rounded some updates, every later link is checked.
+        for i, link in enumerate(args):
+            if (limit := limits.get(i)) is not None and not rounded:
                 norm, request = clipping.measure(ours[-1].launch, grads, request)
                 request = request.times(clipping.factor(norm, "max_norm", limit))
             elif i == len(args) - 1 and not rounded:
@@ -66,9 +64,8 @@ def _run_checked(
         return [x for path, x in jax.tree.leaves_with_path(updates) if path in rounded]
 
     def trial(updates: PyTree, state: PyTree, params: PyTree) -> tuple[list[jax.Array], list[jax.Array]]:
-        return watched(updates), watched(
-            run(link, updates, state, params, request._replace(skip=None, rounded=None))[0]
-        )
+        new, _ = run(link, updates, state, params, request._replace(skip=None, rounded=None))
+        return watched(updates), watched(new)
 
     new, new_state = run(link, updates, state, params, request)
     if list(map(id, watched(new))) != list(map(id, watched(updates))) and _changes(trial, updates, state, params):

@@ -16,13 +16,12 @@ import numpy as np
 import optax
 from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import Jaxpr, Var, primitives
-from jax.tree_util import KeyPath
+from jax.tree_util import KeyPath, keystr
 
 from jaxkern._core import rounding
 from jaxkern._core.precision import is_gradient
 
 _MARK = "jaxkern rounds stochastically with seed "
-_COUNT = jax.tree_util.GetAttrKey("count")  # The field in which optax's states, and ours, count their steps.
 
 
 def mark(params: Any, seed: object) -> None:
@@ -53,7 +52,8 @@ class Updater:
 
     @functools.cached_property
     def _counts(self) -> list[jax.Array]:
-        return [x for path, x in jax.tree.leaves_with_path(self.state) if path[-1:] == (_COUNT,)]
+        """The steps that the parts of the state have counted, which make the noise differ at each."""
+        return [x for path, x in jax.tree.leaves_with_path(self.state) if keystr(path[-1:], simple=True) == "count"]
 
     @functools.cached_property
     def _marked(self) -> dict[KeyPath, tuple[np.uint32, np.uint32]]:
@@ -84,5 +84,7 @@ def _add_stochastically(
 ) -> jax.Array:
     steps = sum((jnp.sum(count).astype(jnp.uint32) for count in counts), jnp.uint32(0))
     total = param.astype(jnp.float32) + update.astype(jnp.float32)
-    bits = rounding.noise(rounding.element_numbers(total), rounding.salts(seed, steps, ~leaf))
+    # The leaves share one hash, since XLA would launch a kernel for each of their own.
+    salt = rounding.salts(seed, steps, ~jnp.uint32(0)) + leaf * jnp.uint32(0x6C8E9CF5)
+    bits = rounding.noise(rounding.element_numbers(total), salt)
     return rounding.round_stochastically(param.dtype, total, bits)

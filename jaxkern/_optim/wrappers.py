@@ -85,10 +85,9 @@ def inject_hyperparams(
     def factory(*args: Any, **kwargs: Any) -> Transformation:
         def build(params: PyTree, adapt: Adapt) -> Transformation:
             widens = is_ours and hyperparam_dtype is None and all(map(is_narrow, jax.tree.leaves(params)))
+            dtype = jnp.float32 if widens else hyperparam_dtype
             adapted = functools.wraps(inner_factory)(lambda **arguments: adapt(inner_factory(**arguments)))
-            return optax.inject_hyperparams(adapted, static, jnp.float32 if widens else hyperparam_dtype)(
-                *args, **kwargs
-            )
+            return optax.inject_hyperparams(adapted, static, dtype)(*args, **kwargs)
 
         def take_step(grads: PyTree, state: PyTree, params: PyTree, request: Request) -> tuple[PyTree, PyTree]:
             check_kind(state, "inject_hyperparams", optax.InjectStatefulHyperparamsState)

@@ -5,6 +5,7 @@ axis that the mesh does not divide.
 """
 
 import collections
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -38,12 +39,15 @@ def _fit_variable(variable: Any) -> Any:
     if not isinstance(names := metadata.pop("optimizer_sharding", metadata.get("out_sharding")), tuple | jax.P):
         return variable
 
-    def annotated(arrays: Any, **options: bool) -> Any:
-        whole = type(variable)(arrays, **metadata | {"out_sharding": names, "eager_sharding": False})
-        fitted = _dividing(names, nnx.get_partition_spec(whole).get_raw_value(), metadata.get("mesh"), arrays)
-        return type(variable)(arrays, **metadata | {"out_sharding": fitted} | options)
+    def annotated(arrays: Any, names: Any, **options: bool) -> Any:
+        return type(variable)(arrays, **metadata | {"out_sharding": names} | options)
 
-    return annotated(jax.tree.map(lambda x: annotated(x).get_raw_value(), value), eager_sharding=False)
+    spec = nnx.get_partition_spec(annotated(value, names, eager_sharding=False)).get_raw_value()
+    fitted = functools.partial(_dividing, names, spec, metadata.get("mesh"))
+    if fitted(value) == tuple(names):
+        return variable
+    value = jax.tree.map(lambda x: annotated(x, fitted(x)).get_raw_value(), value)
+    return annotated(value, fitted(value), eager_sharding=False)
 
 
 def _dividing(names: Iterable[Any], spec: jax.P, mesh: Any, arrays: Any) -> tuple[Any, ...]:

@@ -12,7 +12,7 @@ from jax import lax
 from jaxkern._core.backend import requested
 from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._ops.adam import donation, launches
-from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
+from jaxkern._ops.adam.reference import STATE, Coefficients, Leaf, Options
 from jaxkern._ops.adam.rule import Adam
 from jaxkern._ops.adam.state import Pieces, parts_of
 
@@ -21,7 +21,6 @@ from jaxkern._ops.adam.state import Pieces, parts_of
 PIECE = 1 << 24
 
 _HOST, _DEVICE = jax.memory.Space.Host, jax.memory.Space.Device
-_STATE = ("mu", "nu", "master")
 
 
 class HostAdam(Adam):
@@ -60,7 +59,7 @@ class HostAdam(Adam):
         cuts = [_cuts(leaf.gradient.shape) for leaf in leaves]
         jobs = [(i, k) for i in range(len(leaves)) for k in range(len(cuts[i]))]
         state: dict[Any, dict[str, Any]] = {
-            (i, k): {n: parts_of(x)[k] for n in _STATE if (x := getattr(leaves[i], n)) is not None} for i, k in jobs
+            (i, k): {n: parts_of(x)[k] for n in STATE if (x := getattr(leaves[i], n)) is not None} for i, k in jobs
         }
         jobs.sort(key=lambda job: state[job]["mu"].size)
         params = [leaf.param for leaf in leaves]
@@ -91,7 +90,7 @@ class HostAdam(Adam):
         # XLA runs at most two copies at once. Barriers pair them up: one array arrives while another leaves.
         moved: list[tuple[Any, str]] = []
         for arriving, leaving in zip([*jobs, None, None], [None, None, *jobs], strict=True):
-            for name in _STATE:
+            for name in STATE:
                 moves = [(job, to) for job, to in ((arriving, _DEVICE), (leaving, _HOST)) if name in state.get(job, ())]
                 if not moves:
                     continue
@@ -110,7 +109,7 @@ class HostAdam(Adam):
             return Pieces(parts) if isinstance(getattr(leaves[i], name), Pieces) else parts[0]
 
         results = [Leaf(param=p) if options.apply else Leaf(gradient=u) for p, u in zip(params, updates, strict=True)]
-        return [leaf._replace(**{name: joined(i, name) for name in _STATE}) for i, leaf in enumerate(results)]
+        return [leaf._replace(**{name: joined(i, name) for name in STATE}) for i, leaf in enumerate(results)]
 
 
 def _cuts(shape: tuple[int, ...]) -> list[slice | None]:

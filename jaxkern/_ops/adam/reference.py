@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxkern._core import precision, rounding
 
+STATE = ("mu", "nu", "master")  # The fields of a `Leaf` that the optimizer keeps.
 _FLOAT16 = jnp.finfo(jnp.float16)
 
 

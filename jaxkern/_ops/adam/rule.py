@@ -13,7 +13,7 @@ from jaxkern._core import rounding
 from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._core.precision import is_gradient, is_narrow
 from jaxkern._ops.adam import annotations, blocks, coefficients, launches, trees
-from jaxkern._ops.adam.reference import Coefficients, Leaf, Options
+from jaxkern._ops.adam.reference import STATE, Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
 from jaxkern._ops.adam.state import ExtraState, Pieces, pack, parts_of, retyped, unpack
 
@@ -45,7 +45,7 @@ class Adam(Settings):
         moments, link_states, extra = unpack(self, state)
         held = Leaf(mu=moments.mu, nu=moments.nu, master=extra.master)
         given = Leaf(*(retyped(tree, grads) for tree in held))._replace(param=params, gradient=grads)
-        old, structure, paths = trees.flatten(given if needs_params else given._replace(param=None), self._check_state)
+        old, paths = trees.flatten(given if needs_params else given._replace(param=None), self._check_state)
         live = [i for i, leaf in enumerate(old) if is_gradient(leaf.gradient)]
         decay = self.weight_decay
         decays = decay is not NO_LINK and not (isinstance(decay, int | float) and decay == 0)
@@ -70,17 +70,16 @@ class Adam(Settings):
 
         changed = dict(zip(live, stepped, strict=True))
         new = [changed.get(i, leaf._replace(gradient=None)) for i, leaf in enumerate(old)]
-        result = Leaf(*(structure.unflatten(getattr(leaf, field) for leaf in new) for field in Leaf._fields))
-        # In the containers that they came in, which `retyped` may have changed.
-        kept = jax.tree.unflatten(jax.tree.structure(held), jax.tree.leaves(result._replace(param=None, gradient=None)))
+        mu, nu, master = (trees.refilled(getattr(held, name), (getattr(x, name) for x in new)) for name in STATE)
 
         def advance(count: jax.Array) -> jax.Array:
             return jnp.where(skip_step, count, optax.safe_increment(count))
 
-        extra = ExtraState(extra.grad_norm, extra.skipped_steps, kept.master if self.master_weights else None)
-        moments = optax.ScaleByAdamState(advance(moments.count), kept.mu, kept.nu)
+        extra = ExtraState(extra.grad_norm, extra.skipped_steps, master)
+        moments = optax.ScaleByAdamState(advance(moments.count), mu, nu)
         state = pack(self, moments, jax.tree.map(advance, link_states), extra)
-        return result.param if apply else result.gradient, state
+        structure = jax.tree.structure(params if apply else grads, is_leaf=lambda x: x is None)
+        return jax.tree.unflatten(structure, (x.param if apply else x.gradient for x in new)), state
 
     def launch(self, function: Callable[..., Any], *args: Any) -> Any:
         return function(self.backend, *args)

@@ -1,10 +1,11 @@
 """Lining up the trees of an optimizer step, leaf by leaf."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.tree_util import KeyPath, keystr
 
 from jaxkern._core.precision import is_gradient
 from jaxkern._ops.adam.reference import Leaf
@@ -14,30 +15,36 @@ _ONE_LEAF = Pieces | Quantized | None
 _NAMES = Leaf("params", "the gradients", "the state's mu", "the state's nu", "the state's master weights")
 
 
-def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf], Any, list[str]]:
-    """The `Leaf` of every parameter, the structure that the trees share, and each leaf's path.
+def flatten(trees: Leaf, check: Callable[[str, Leaf], None]) -> tuple[list[Leaf], list[str]]:
+    """The `Leaf` of every parameter, and its path. Only the paths must agree: flax's annotations on them may differ.
 
     A tree that is None is absent; a None inside a tree is a hole, and keeps its place. Each leaf
     with a gradient is also handed to `check`, after its path.
     """
-    flat = [jax.tree.flatten_with_path(tree, is_leaf=lambda x: isinstance(x, _ONE_LEAF)) for tree in trees]
-    mu = Leaf._fields.index("mu")
-    structure: Any = flat[mu][1]
-    paths = _paths(flat[mu][0])
-    for name, tree, (pairs, own_structure) in zip(_NAMES, trees, flat, strict=True):
-        if tree is not None and own_structure != structure:
-            difference = _difference(name, _paths(pairs), paths)
-            raise ValueError(f"{name} and {_NAMES.mu} must be the same tree, but {difference}")
-    columns = [
-        [None] * structure.num_leaves if tree is None else [_array(x) for _, x in pairs]
-        for tree, (pairs, _) in zip(trees, flat, strict=True)
-    ]
-    leaves = [Leaf(*fields) for fields in zip(*columns, strict=True)]
+    flat = [{keystr(path) or "the root": x for path, x in _leaves_with_path(tree)} for tree in trees]
+    paths = Leaf(*flat).mu.keys()
+    for name, tree, own in zip(_NAMES, trees, flat, strict=True):
+        if tree is not None and list(own) != list(paths):
+            extra, missing = [path for path in own if path not in paths], [path for path in paths if path not in own]
+            cause = (
+                f"{extra[0]} is only in"
+                if extra
+                else f"{missing[0]} is missing from"
+                if missing
+                else "order differs in"
+            )
+            raise ValueError(f"{name} and {_NAMES.mu} must be the same tree, but {cause} {name}")
+    leaves = [Leaf(*(_array(own.get(path)) for own in flat)) for path in paths]
     for path, leaf in zip(paths, leaves, strict=True):
         if is_gradient(leaf.gradient):
             _check(path, leaf, has_params=trees.param is not None)
             check(path, leaf)
-    return leaves, structure, paths
+    return leaves, list(paths)
+
+
+def refilled(tree: Any, leaves: Iterable[Any]) -> Any:
+    """`tree` with other arrays, in order. Its own containers stay, even where `retyped` would replace them."""
+    return jax.tree.unflatten(jax.tree.structure(tree), jax.tree.leaves(list(leaves)))
 
 
 def mask_flags(mask: Any, tree: Any) -> list[bool]:
@@ -57,20 +64,12 @@ def mask_flags(mask: Any, tree: Any) -> list[bool]:
     return flags
 
 
-def _paths(pairs: list[tuple[Any, Any]]) -> list[str]:
-    return [jax.tree_util.keystr(path) or "the root" for path, _ in pairs]
+def _leaves_with_path(tree: Any) -> list[tuple[KeyPath, Any]]:
+    return jax.tree.leaves_with_path(tree, is_leaf=lambda x: isinstance(x, _ONE_LEAF))
 
 
 def _array(x: Any) -> Any:
     return x if isinstance(x, jax.Array | _ONE_LEAF) or not is_gradient(x) else jnp.asarray(x)
-
-
-def _difference(name: str, own: list[str], expected: list[str]) -> str:
-    if extra := [path for path in own if path not in set(expected)]:
-        return f"{extra[0]} is only in {name}"
-    if missing := [path for path in expected if path not in set(own)]:
-        return f"{missing[0]} is missing from {name}"
-    return "their containers differ in type"
 
 
 def _check(path: str, leaf: Leaf, has_params: bool) -> None:

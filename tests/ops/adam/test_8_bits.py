@@ -261,6 +261,10 @@ def test_under_nnxs_annotations(kind, axis_type, columns, annotation):
         moment = optimizer.opt_state[0].mu["kernel"]
         assert moment.get_value().codes.addressable_data(0).shape == (64, columns // 4)
         assert nnx.get_partition_spec(moment).get_value() == jax.P(None, annotation)
+        params = nnx.state(model)  # In a functional loop the annotations are part of the trees.
+        assert_close(
+            optim.step(optimizer.tx, params, optimizer.tx.init(params), params)[0], np.full((64, columns), 0.9)
+        )
         step = nnx.jit(lambda m, optimizer: optimizer.update(m, nnx.grad(lambda m: m(jnp.ones(64)).sum())(m)))
         for _ in range(2):
             step(model, optimizer)
@@ -273,7 +277,9 @@ def test_under_linens_annotations(make, monkeypatch):
     names = (None, "d") if make is adamw else ("d", None)
     with jax.set_mesh(mesh := jax.make_mesh((4,), ("d",), (AxisType.Auto,), devices=jax.devices("cpu"))):
         params = {"odd": nn.Partitioned(jnp.ones((64, 128)), names), "even": nn.Partitioned(jnp.ones((16, 256)), names)}
-        shardings = nn.get_sharding(jax.eval_shape(make(0.1).init, params), mesh)[0].mu
+        tx = make(0.5, weight_decay=0.0)
+        shardings = nn.get_sharding(jax.eval_shape(tx.init, params), mesh)[0].mu
+        assert_close(optim.step(tx, params, tx.init(params), params)[0], optax.tree.scale(0.5, params))
     assert (shardings["odd"].spec, shardings["even"].spec) == (jax.P(None, None), jax.P(*names))
 
 
