@@ -7,7 +7,7 @@ the marks in the jaxpr of the whole transformation's `init`.
 
 import dataclasses
 import functools
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 import jax
@@ -63,19 +63,20 @@ class Updater:
         except Exception:  # Nothing obliges another library's `init` to be traceable.
             return {}
         paths = [path for path, _ in jax.tree.leaves_with_path(self.params)]
-        marks = _marks(jaxpr, {var: i for i, var in enumerate(jaxpr.invars)})
+        marks = _marks(jaxpr, ({i} for i in range(len(paths))))
         return {paths[i]: (np.uint32(seed % 2**32), np.uint32(i)) for i, seed in marks}
 
 
-def _marks(jaxpr: Jaxpr, leaves: Mapping[Var, int]) -> Iterator[tuple[int, int]]:
-    """The number and the seed of each marked leaf."""
+def _marks(jaxpr: Jaxpr, inputs: Iterable[set[int]]) -> Iterator[tuple[int, int]]:
+    """The number and the seed of each marked parameter. `inputs` has the parameters that each input is made from."""
+    sources = dict(zip(jaxpr.invars, inputs, strict=True))
     for equation in jaxpr.eqns:
-        given = {i: leaves[var] for i, var in enumerate(equation.invars) if isinstance(var, Var) and var in leaves}
+        given = [sources.get(var, set()) if isinstance(var, Var) else set() for var in equation.invars]
+        sources |= dict.fromkeys(equation.outvars, set().union(*given))  # `optax.flatten` joins them before the mark.
         if equation.primitive is primitives.jit_p:
-            body = equation.params["jaxpr"].jaxpr
-            yield from _marks(body, {body.invars[i]: leaf for i, leaf in given.items()})
-        elif given and (name := str(equation.params.get("name"))).startswith(_MARK):
-            yield given[0], int(name.removeprefix(_MARK))
+            yield from _marks(equation.params["jaxpr"].jaxpr, given)
+        elif (name := str(equation.params.get("name"))).startswith(_MARK):
+            yield from ((i, int(name.removeprefix(_MARK))) for i in given[0])
 
 
 @jax.jit

@@ -26,6 +26,7 @@ SETUPS = {
     "optax's masked in ours": lambda adam: optim.partition({0: optax.masked(adam(1e-4), True)}, {"w": 0}),
     "optax's apply_if_finite": lambda adam: optax.apply_if_finite(adam(1e-4), 1),
     "optax's MultiSteps": lambda adam: optax.MultiSteps(adam(1e-4), 1).gradient_transformation(),
+    "optax's flatten": lambda adam: optax.flatten(adam(1e-4)),
     "optax's inject": lambda adam: optax.inject_hyperparams(lambda rate: adam(rate))(1e-4),
     "a chain of masks": lambda adam: optim.chain(optim.masked(adam(1e-4), True), optim.masked(adam(1.0), False)),
     "jitted": lambda adam: optax.GradientTransformation(*map(jax.jit, adam(1e-4))),
