@@ -1,37 +1,49 @@
 """Stochastic rounding to 16 bits, and its noise. All is plain jnp that a kernel can run too."""
 
+from collections.abc import Sequence
+from typing import NamedTuple
+
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
 DTYPES = (jnp.bfloat16, jnp.float16)
 
 
-def noise(counter: jax.Array, salt: jax.Array) -> jax.Array:
-    """32 random bits for each uint32 of `counter`. `salt` must be random itself, as those from `salts` are."""
-    return _mix(counter * jnp.uint32(0x9E3779B9) + salt)
-
-
-def salts(seed: ArrayLike, step: jax.Array, leaves: jax.Array) -> jax.Array:
-    """A random uint32 for each of the uint32s `leaves`. The count of steps is the only state that they need."""
-    return _mix(noise(leaves, _mix(noise(step.astype(jnp.uint32), _mix(jnp.uint32(seed))))))
-
-
-def _mix(h: jax.Array) -> jax.Array:
-    """MurmurHash3's finaliser."""
+def noise(counter: jax.Array, salt: ArrayLike) -> jax.Array:
+    """32 random bits for each uint32 of `counter`. The mixing steps are MurmurHash3's finaliser."""
+    h = counter * jnp.uint32(0x9E3779B9) + salt
     h = (h ^ (h >> 16)) * jnp.uint32(0x85EBCA6B)
     h = (h ^ (h >> 13)) * jnp.uint32(0xC2B2AE35)
     return h ^ (h >> 16)
 
 
+class Salts(NamedTuple):
+    """A leaf's salt is `step` plus its entry of `leaves`. Were it a hash, XLA would launch a kernel for each."""
+
+    step: jax.Array  # Of shape (1,).
+    leaves: jax.Array | np.ndarray
+
+    def of(self, i: int) -> jax.Array:
+        """For XLA. The barrier keeps the constant out of the leaf's loop, so that equal leaves compile only once."""
+        return self.step[0] + lax.optimization_barrier(self.leaves[i])
+
+
+def step_salt(seed: ArrayLike | None, count: jax.Array) -> jax.Array:
+    """The count of steps is the only state that the noise needs."""
+    seed = seed % 2**32 if isinstance(seed, int) else 0 if seed is None else seed
+    return noise(count.astype(jnp.uint32), noise(jnp.uint32(seed), jnp.uint32(1)))[None]
+
+
+def leaf_salts(numbers: Sequence[int]) -> np.ndarray:
+    return np.array([number * 0x6C8E9CF5 % 2**32 for number in numbers], np.uint32)
+
+
 def element_numbers(x: jax.Array) -> jax.Array:
-    """Each element's place in the flattened array, modulo 2**32."""
-    index = jnp.zeros_like(x, jnp.uint32)
-    for axis, size in enumerate(index.shape):
-        index = index * jnp.asarray(size % 2**32 if isinstance(size, int) else size, jnp.uint32)
-        index += lax.broadcasted_iota(jnp.uint32, index.shape, axis)
-    return index
+    """Each element's place in the flattened array, modulo 2**32, sharded as x."""
+    return jnp.zeros_like(x, jnp.uint32) + lax.iota(jnp.uint32, x.size).reshape(x.shape)
 
 
 def round_stochastically(dtype: DTypeLike, x: jax.Array, bits: jax.Array) -> jax.Array:

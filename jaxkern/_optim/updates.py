@@ -41,12 +41,17 @@ class Updater:
     def apply(self, params: Any, updates: Any, root: KeyPath) -> Any:
         """`optax.apply_updates` on the parameters at the path `root`."""
 
+        @functools.cache
+        def step_salt(seed: int) -> jax.Array:
+            return rounding.step_salt(seed, sum((jnp.sum(count) for count in self._counts), jnp.int32(0)))
+
         def add(path: KeyPath, param: Any, update: Any) -> Any:
             if not is_gradient(update):
                 return param
             if getattr(param, "dtype", None) not in rounding.DTYPES or root + path not in self._marked:
                 return optax.apply_updates(param, update)
-            return _add_stochastically(param, update, self._counts, *self._marked[root + path])
+            seed, number = self._marked[root + path]  # The optimizer's own noise takes the numbers from 0 up.
+            return _add_stochastically(param, update, rounding.Salts(step_salt(seed), rounding.leaf_salts([~number])))
 
         return jax.tree.map_with_path(add, params, updates, is_leaf=lambda x: x is None)
 
@@ -56,7 +61,7 @@ class Updater:
         return [x for path, x in jax.tree.leaves_with_path(self.state) if keystr(path[-1:], simple=True) == "count"]
 
     @functools.cached_property
-    def _marked(self) -> dict[KeyPath, tuple[np.uint32, np.uint32]]:
+    def _marked(self) -> dict[KeyPath, tuple[int, int]]:
         """The seed and the number of each marked parameter."""
         try:
             jaxpr = jax.make_jaxpr(self.init)(self.params).jaxpr
@@ -64,7 +69,7 @@ class Updater:
             return {}
         paths = [path for path, _ in jax.tree.leaves_with_path(self.params)]
         marks = _marks(jaxpr, ({i} for i in range(len(paths))))
-        return {paths[i]: (np.uint32(seed % 2**32), np.uint32(i)) for i, seed in marks}
+        return {paths[i]: (seed, i) for i, seed in marks}
 
 
 def _marks(jaxpr: Jaxpr, inputs: Iterable[set[int]]) -> Iterator[tuple[int, int]]:
@@ -80,12 +85,7 @@ def _marks(jaxpr: Jaxpr, inputs: Iterable[set[int]]) -> Iterator[tuple[int, int]
 
 
 @jax.jit
-def _add_stochastically(
-    param: jax.Array, update: jax.Array, counts: list[jax.Array], seed: np.uint32, leaf: jax.Array
-) -> jax.Array:
-    steps = sum((jnp.sum(count).astype(jnp.uint32) for count in counts), jnp.uint32(0))
+def _add_stochastically(param: jax.Array, update: jax.Array, salts: rounding.Salts) -> jax.Array:
     total = param.astype(jnp.float32) + update.astype(jnp.float32)
-    # The leaves share one hash, since XLA would launch a kernel for each of their own.
-    salt = rounding.salts(seed, steps, ~jnp.uint32(0)) + leaf * jnp.uint32(0x6C8E9CF5)
-    bits = rounding.noise(rounding.element_numbers(total), salt)
+    bits = rounding.noise(rounding.element_numbers(total), salts.of(0))
     return rounding.round_stochastically(param.dtype, total, bits)

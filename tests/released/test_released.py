@@ -50,6 +50,10 @@ def test_saved_state_loads_whole_and_steps_on(file):
         assert_same_bits(pickle.loads(file.with_suffix(".pickle").read_bytes()), loaded["saved"])
         params, state = jax.device_put(loaded["saved"], jax.tree.map(lambda x: x.sharding, template))
         following, new_state = optim.step(tx, record.tree(2, name), state, params)
-    assert_close(following, loaded["following"])
+    for dtype, want in loaded["following"].items():
+        if dtype == "float32" or name in ("every_option", "cpu_adamw"):  # Master weights are rounded to nearest.
+            assert_close(following[dtype], want)
+        else:  # The release took the nearer of two neighbours, and the default now takes either.
+            assert abs(np.asarray(following[dtype]).view(np.int16) - want.view(np.int16)).max() <= 1
     assert not np.array_equal(following["float32"], params["float32"])
     assert jax.tree.map(jax.typeof, (following, new_state)) == jax.tree.map(jax.typeof, (params, state))

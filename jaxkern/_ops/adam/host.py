@@ -11,6 +11,7 @@ from jax import lax
 
 from jaxkern._core.backend import requested
 from jaxkern._core.checks import state_mismatch as mismatch
+from jaxkern._core.rounding import Salts
 from jaxkern._ops.adam import donation, launches
 from jaxkern._ops.adam.reference import STATE, Coefficients, Leaf, Options
 from jaxkern._ops.adam.rule import Adam
@@ -52,7 +53,7 @@ class HostAdam(Adam):
         return jax.pure_callback(lambda _, *args: run(*args), run.eval_shape(*args), after, *args)
 
     def _step_leaves(
-        self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: jax.Array | None
+        self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: Salts | None
     ) -> list[Leaf]:
         c = c._replace(step_size=donation.pair_by_memory(c.step_size))
         # A job is one piece of one leaf. Sorted by size, the jobs keep both directions of the PCIe link equally busy.
@@ -72,7 +73,7 @@ class HostAdam(Adam):
             # Tied to the state's arrival, or XLA would copy out every piece's rows at the start.
             state[i, k], param, gradient = lax.optimization_barrier((state[i, k], params[i], leaves[i].gradient))
             piece = Leaf(param=_rows(param, rows), gradient=_rows(gradient, rows), **state[i, k])
-            salt = None if salts is None else salts[i : i + 1] + 2 * k  # A piece uses two consecutive salts.
+            salt = salts and Salts(salts.step + 2 * k, salts.leaves[i : i + 1])  # A piece uses two consecutive salts.
             own = Coefficients(*(_rows(x, rows) if x.ndim else x for x in c.broadcast_to(gradient.shape)))
 
             def launch(backend: Any, c: Coefficients, piece: Leaf, salt: Any) -> Leaf:

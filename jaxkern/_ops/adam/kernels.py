@@ -27,7 +27,7 @@ def _step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Lea
 class StepOperands(NamedTuple):
     leaves: Any  # A tuple of `Leaf`s that all have the same dtypes.
     coefficients: Any  # The `Coefficients`, stacked.
-    salts: Any  # For stochastic rounding, a uint32 for each leaf.
+    salts: Any  # The `Salts`, for stochastic rounding.
 
     @property
     def in_8_bits(self) -> bool:
@@ -51,7 +51,8 @@ class Step(Op):
         names = (f"*leaf{i}" for i in range(len(operands.leaves)))
         leaves = tuple(map(in_blocks, names) if operands.in_8_bits else names)
         coefficients = "Coefficients" if operands.coefficients.ndim == 1 else "Coefficients *leaf0"
-        return Signature(StepOperands(leaves, coefficients, salts="Salts"), results=leaves, separate=True)
+        salts = operands.salts and operands.salts._replace(step="One", leaves="Leaves")
+        return Signature(StepOperands(leaves, coefficients, salts), results=leaves, separate=True)
 
     def obstacle(self, operands: StepOperands) -> str | None:
         return "a hyperparameter is an array, and the kernel takes scalars" if operands.coefficients.ndim > 1 else None
@@ -64,8 +65,7 @@ class Step(Op):
     def reference(self, operands: StepOperands) -> tuple[Leaf, ...]:
         c, salts = Coefficients(*operands.coefficients), operands.salts
         return tuple(
-            _step_array(self.options, c, leaf, None if salts is None else salts[i])
-            for i, leaf in enumerate(operands.leaves)
+            _step_array(self.options, c, leaf, salts and salts.of(i)) for i, leaf in enumerate(operands.leaves)
         )
 
     def launch(self, target: Target, operands: StepOperands) -> tuple[Leaf, ...]:
@@ -83,7 +83,7 @@ class Step(Op):
                 sources = written._replace(gradient=refs.leaves.gradient, param=refs.leaves.param or written.param)
                 leaf = chunk.load(sources)
                 c = Coefficients(*(refs.coefficients[i] for i in range(len(Coefficients._fields))))
-                salt = None if refs.salts is None else refs.salts[chunk.leaf]
+                salt = refs.salts and refs.salts.step[0] + refs.salts.leaves[chunk.leaf]
                 if operands.in_8_bits:
                     block_max = functools.partial(chunk.max_of_runs, length=BLOCK)
                     chunk.store(written, eight_bits.step(options, c, leaf, chunk.index, salt, block_max))

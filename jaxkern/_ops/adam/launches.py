@@ -6,9 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 from jaxkern._core import precision
 from jaxkern._core.backend import Backend
+from jaxkern._core.rounding import Salts
 from jaxkern._core.signature import shard_count
 from jaxkern._engines.leaves.kernel import batches, max_leaves
 from jaxkern._ops.adam import blocks
@@ -31,9 +33,9 @@ def step(
     c: Coefficients,
     leaves: Sequence[Leaf],
     decay: Sequence[bool],
-    salts: jax.Array | None,
+    salts: Salts | None,
 ) -> list[Leaf]:
-    """Steps every leaf. `decay` has a flag for each, and `salts`, for stochastic rounding, a uint32."""
+    """Steps every leaf. `decay` has a flag for each, and `salts` are for stochastic rounding."""
     has_arrays = any(x.ndim for x in c)
     given: list[Leaf] = []
     keys: list[_Launch] = []
@@ -52,7 +54,7 @@ def step(
         operands = StepOperands(
             leaves=tuple(given[i] for i in members),
             coefficients=jnp.stack([jnp.broadcast_to(x, shape) for x in used]).astype(work),
-            salts=None if salts is None else salts[jnp.array(members)],
+            salts=salts and Salts(salts.step, jnp.asarray(salts.leaves[np.array(members)])),
         )
         op = Step(dataclasses.replace(options, decay=key.decays))
         new |= zip(members, op.apply("adam", operands, backend), strict=True)

@@ -9,9 +9,9 @@ import jax.numpy as jnp
 import optax
 from jax.typing import ArrayLike
 
-from jaxkern._core import rounding
 from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._core.precision import is_gradient, is_narrow
+from jaxkern._core.rounding import Salts, leaf_salts, step_salt
 from jaxkern._ops.adam import annotations, blocks, coefficients, launches, trees
 from jaxkern._ops.adam.reference import STATE, Coefficients, Leaf, Options
 from jaxkern._ops.adam.settings import NO_LINK, Settings
@@ -64,8 +64,9 @@ class Adam(Settings):
             if self.moment_bits:
                 raise ValueError("with moment_bits=8 every hyperparameter must be a scalar; got an array")
         narrow = self.stochastic_rounding is not False and any(map(is_narrow, jax.tree.leaves((params, held))))
-        seed = self.seed % 2**32 if isinstance(self.seed, int) else 0 if self.seed is None else self.seed
-        salts = rounding.salts(seed, moments.count, jnp.uint32(live)) if narrow or self.moment_bits else None
+        salts = None
+        if narrow or self.moment_bits:
+            salts = Salts(step_salt(self.seed, moments.count), leaf_salts(live))
         stepped = self._step_leaves(options, c, [old[i] for i in live], [flags[i] for i in live], salts)
 
         changed = dict(zip(live, stepped, strict=True))
@@ -107,7 +108,7 @@ class Adam(Settings):
             raise mismatch(f"its arrays for {path} are in pieces or in other memory than the gradient, as cpu_adamw's")
 
     def _step_leaves(
-        self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: jax.Array | None
+        self, options: Options, c: Coefficients, leaves: list[Leaf], decay: list[bool], salts: Salts | None
     ) -> list[Leaf]:
         return launches.step(options, self.backend, c, leaves, decay, salts)
 
