@@ -42,7 +42,7 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
     """
     fun, *bound = tracing.unbound(op, args, kwargs)
     if isinstance(fun, Accelerated):
-        return _assert_same_program(compare.run(*tracing.unbound(fun.__wrapped__, *bound)))
+        return _assert_same_program(compare.run(*tracing.unbound(fun.__wrapped__, *bound), skip=fun.skip))
     name = getattr(op, "__name__", None)
     if name not in reference.__all__:
         raise TypeError(

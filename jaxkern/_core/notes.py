@@ -4,7 +4,9 @@ Every op is traced under a name scope. While `explain` traces, whatever stays of
 array with a `Note`. The mark is an equation, so it is counted as often as the program holds the call.
 """
 
-from typing import Any, NamedTuple
+import re
+from contextlib import AbstractContextManager
+from typing import Literal, NamedTuple
 
 import jax
 from jax.extend.core import Primitive
@@ -17,12 +19,21 @@ note_p = Primitive("jaxkern_note")
 
 
 class Note(NamedTuple):
-    op: str | None  # None for a change to the program that involves no op.
+    """An op that stays off its kernel, a remark on one that is on it, or a change to the program that is no op."""
+
+    op: str
     reason: str
+    kind: Literal["miss", "remark", "change"] = "miss"
+    size: int = 0  # How many elements the op works on. `mark` counts them if this is zero.
 
 
-def scope(name: str) -> Any:
+def scope(name: str) -> AbstractContextManager[None]:
     return jax.named_scope(SCOPE + name)
+
+
+def innermost(name_stack: str) -> str | None:
+    """The name of the last `scope` in it."""
+    return next(reversed(re.findall(re.escape(SCOPE) + r"([\w ]+)", name_stack)), None)
 
 
 def mark[T](arrays: T, note: Note) -> T:
@@ -30,6 +41,7 @@ def mark[T](arrays: T, note: Note) -> T:
     if not explaining.value:
         return arrays
     leaves, tree = jax.tree.flatten(arrays)
+    note = note._replace(size=note.size or sum(x.size for x in leaves if isinstance(x.size, int)))
     return jax.tree.unflatten(tree, [*(note_p.bind(x, note=note) for x in leaves[:1]), *leaves[1:]])
 
 

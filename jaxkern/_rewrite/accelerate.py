@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
@@ -13,18 +13,24 @@ from jax.extend.core import jaxpr_as_fun
 
 from jaxkern._core import backend, notes
 from jaxkern._gpu import card
-from jaxkern._rewrite import rewrite, state, tracing
-from jaxkern._rewrite.nodes import Facts
+from jaxkern._rewrite import driver, state, tracing
+from jaxkern._rewrite.graph import checkpoints
+from jaxkern._rewrite.graph.graph import Context
+from jaxkern._rewrite.graph.nodes import Facts
+from jaxkern._rewrite.rules.order import RULES
 
 # Has any platform run the rewritten program, with references for the kernels that it cannot run.
 on_any_platform = jax.make_user_context(False)
+_OTHER_OPS = ("log_softmax", "col_sum", "dequantize_awq")  # `explain` lists calls of these, and no rule places them.
 
 
-def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
+def accelerate[**P, R](fun: Callable[P, R], *, skip: str | Iterable[str] = ()) -> Callable[P, R]:
     """`fun`, with jaxkern's kernels in the place of the norms, RoPE, MLPs and loss that it computes in plain jnp.
 
     Apply it to the loss, before `jax.grad`, and call the result under `jax.jit`. It has the same arguments and
     results, up to rounding. `explain` shows what it replaced, and why it left the rest.
+
+    `skip` names ops and other changes to leave as written, by the names that `explain` prints.
 
     >>> import jax, jax.numpy as jnp, jaxkern as jk
     >>> @jk.accelerate
@@ -38,7 +44,17 @@ def accelerate[**P, R](fun: Callable[P, R]) -> Callable[P, R]:
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, such as the loss; got {type(fun).__name__}")
-    return Accelerated(fun)
+    return Accelerated(fun, _checked_names(skip))
+
+
+def _checked_names(skip: str | Iterable[str]) -> frozenset[str]:
+    if not isinstance(skip, Iterable):
+        raise TypeError(f'skip must hold names, such as ("rms_norm", "mlp"); got {type(skip).__name__}')
+    names = [skip] if isinstance(skip, str) else list(skip)
+    known = sorted({*_OTHER_OPS, *(name for rule in RULES for name in rule.ops or [rule.name])})
+    if unknown := [name for name in names if name not in known]:
+        raise ValueError(f"skip must name some of {', '.join(known)}; got {unknown[0]!r}")
+    return frozenset([*names, *["apply_rope"] * ("rope" in names)])
 
 
 class Accelerated:
@@ -46,19 +62,21 @@ class Accelerated:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, fun: Callable[..., Any]) -> None:
+    def __init__(self, fun: Callable[..., Any], skip: frozenset[str]) -> None:
         functools.update_wrapper(self, fun, updated=())
+        self.skip = skip
         if getattr(fun, "compact", False):  # The mark that `flax.linen.compact` leaves.
             self.compact = True
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         # Under jit the program may yet be compiled for any platform. Otherwise it runs here and now.
-        staged = isinstance(lax.iota(np.int32, 1), jax.core.Tracer)
+        staged = isinstance(probe := lax.iota(np.int32, 1), jax.core.Tracer)
         must_rewrite = notes.explaining.value or on_any_platform.value
         only_for_cuda = backend.requested(None) == "auto" and not card.attached_cards() and not must_rewrite
         if (backend.why_not(None) and not notes.explaining.value) or (only_for_cuda and not staged):
             return self.__wrapped__(*args, **kwargs)
-        transform = functools.partial(_rewritten, staged=staged, only_for_cuda=only_for_cuda)
+        context = Context(eager=not staged, policies=checkpoints.around(probe), skip=self.skip)
+        transform = functools.partial(_rewritten, context=context, only_for_cuda=only_for_cuda)
         return state.call(transform, self.__wrapped__, args, kwargs)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
@@ -68,7 +86,7 @@ class Accelerated:
         return f"jaxkern.accelerate({self.__wrapped__!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return accelerate, (self._picklable,)
+        return Accelerated, (self._picklable, self.skip)
 
     @functools.cached_property
     def _picklable(self) -> Callable[..., Any]:
@@ -88,10 +106,11 @@ def _found_by_name(fun: types.FunctionType) -> Any:
     return functools.reduce(lambda owner, name: getattr(owner, name, None), fun.__qualname__.split("."), module)
 
 
-def _rewritten(thunk: Callable[[], Any], *, staged: bool, only_for_cuda: bool) -> Any:
-    jaxpr, arrays, results = tracing.trace(thunk, eager=not staged)
+def _rewritten(thunk: Callable[[], Any], *, context: Context, only_for_cuda: bool) -> Any:
+    jaxpr, arrays, results = tracing.trace(thunk, eager=context.eager)
     as_written = jaxpr_as_fun(jaxpr)
-    if not (fast := rewrite.rewritten(jaxpr, [Facts()] * len(arrays), eager=not staged)):
+    # What is skipped goes into the scope too, which keeps an outer `accelerate` from it.
+    if not (fast := driver.rewritten(jaxpr, [Facts()] * len(arrays), context) or (context.skip and as_written)):
         return results(as_written(*arrays))
     with notes.scope("accelerate"):
         if only_for_cuda:  # Any other platform gets the program as it was written, to the bit.

@@ -1,6 +1,7 @@
 """Runs a function as written and as `accelerate` rewrites it, and measures how far rounding alone can part the two."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -25,11 +26,11 @@ class Runs(NamedTuple):
     dtype: np.dtype  # The least precise that the function computes in, which is the dtype of that last bit.
 
 
-def run(fun: Callable[..., Any], args: Any, kwargs: Any) -> Runs:
+def run(fun: Callable[..., Any], args: Any, kwargs: Any, *, skip: frozenset[str]) -> Runs:
     """Runs on copies, so the arguments and any Refs stay as they are."""
     written = _Program(lambda fun: fun, fun, args, kwargs)
     with on_any_platform(True):
-        rewritten = _Program(accelerate, fun, args, kwargs)
+        rewritten = _Program(functools.partial(accelerate, skip=skip), fun, args, kwargs)
     rng = np.random.default_rng(0)
     cotangents = {name: rng.standard_normal(y.shape).astype(y.dtype) for name, y in written.float_results.items()}
     if not written.has_gradients(cotangents):

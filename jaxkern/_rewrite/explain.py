@@ -1,7 +1,5 @@
 """`explain`, which reads what the ops and `accelerate` leave in a traced program."""
 
-import collections
-import re
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
@@ -9,18 +7,24 @@ import jax
 from jax.extend.core import Jaxpr, jaxprs_in_params
 
 from jaxkern._core import backend, notes
-from jaxkern._core.primitive import kernel_p
+from jaxkern._core.primitive import Call, kernel_p
 from jaxkern._core.signature import is_whole
 from jaxkern._gpu import card
 from jaxkern._ops.adam.kernels import Step
-from jaxkern._rewrite import facts, graph, rewrite, sources, tracing
+from jaxkern._rewrite import driver, tracing
 from jaxkern._rewrite.accelerate import Accelerated
-from jaxkern._rewrite.nodes import Facts, Node, Value
-from jaxkern._rewrite.report import Entry, Report
+from jaxkern._rewrite.graph import facts, sources, walks
+from jaxkern._rewrite.graph.graph import Context, Graph
+from jaxkern._rewrite.graph.nodes import Facts, Node, is_view
+from jaxkern._rewrite.report import Finding, Report
+from jaxkern._rewrite.rules.order import RULES
+from jaxkern._rewrite.rules.rule import PLACED, Phase
 
-_SCOPES = re.compile(re.escape(notes.SCOPE) + r"([\w ]+)")
 _NOT_ACCELERATED = "it is plain jnp outside jaxkern.accelerate; apply that to the loss, before grad"
-_OWN_RULE = "it is inside a function with a derivative rule of its own, which accelerate leaves alone"
+_OWN_RULE = (
+    "it is inside {}, which has a derivative rule of its own that accelerate may not change; "
+    "call the function without that rule, or jaxkern's op in its place"
+)
 _GATHERED = "its rows are split over devices and will be gathered; shard another axis, or use an Explicit mesh"
 _NOT_DONATED = "parameters or optimizer state are not donated, so XLA copies them first; set jit's donate_argnums"
 
@@ -40,23 +44,16 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"fun must be a function, such as a loss or a train step; got {type(fun).__name__}")
     if isinstance(fun, Accelerated):  # A module that it wraps has to be among the arguments, which are copied.
         inner, args, kwargs = tracing.unbound(fun.__wrapped__, args, kwargs)
-        fun, args = lambda inner, /, *args, **kwargs: Accelerated(inner)(*args, **kwargs), (inner, *args)
+        skip, args = fun.skip, (inner, *args)
+        fun = lambda inner, /, *args, **kwargs: Accelerated(inner, skip)(*args, **kwargs)  # noqa: E731
     with notes.explaining(True):
         jaxpr, arrays = tracing.trace_abstractly(fun, args, kwargs)
         known = [Facts(split=facts.splits_last_axis(getattr(x, "sharding", None), x.shape)) for x in arrays]
-        counts: collections.Counter[Any] = collections.Counter()
-        for key, count in _walk(jaxpr, known, _Place(scopes="", line="", times=1, in_jit=False)):
-            counts[key] += count
-    found = [Entry(op, kernel, reason, source, count) for (op, kernel, reason, source), count in counts.items()]
+        findings = list(_walk(jaxpr, known, _Place(scopes="", line="", times=1, in_jit=False)))
     cards = card.target_cards()
     where = "Mosaic GPU's interpreter" if backend.requested(None) == "interpret" else cards[0].name if cards else None
-    return Report(
-        entries=tuple(entry for entry in found if entry.op),
-        changes=tuple(entry for entry in found if not entry.op),
-        heading=f"For {where}:"
-        if where
-        else f"There is no NVIDIA GPU here, so this is what an {card.Card().name} would run:",
-    )
+    absent = f"There is no NVIDIA GPU here, so this is what an {card.Card().name} would run:"
+    return Report.of(findings, heading=f"For {where}:" if where else absent)
 
 
 class _Place(NamedTuple):
@@ -69,39 +66,51 @@ class _Place(NamedTuple):
     refusal: str | None = _NOT_ACCELERATED  # Why plain jnp stays as it is here. None if notes already say so.
 
 
-def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[tuple[Any, int]]:
-    """Yields `(op, kernel, reason, source)` and a count, for the forward pass alone."""
-    program = graph.Graph(jaxpr, known, eager=True, refusal=place.refusal)
+def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[Finding]:
+    """For the forward pass alone."""
+    graph = Graph(jaxpr, known, Context(eager=True, refusal=place.refusal))
     if place.refusal:
-        rewrite.apply(program, rewrite.FINDERS)
-    for node in program.nodes():
+        driver.apply(graph, Phase.FIND, Phase.REPORT)
+    for node in graph.nodes():
         scopes = f"{place.scopes}/{node.source.name_stack}"
         if "transpose(" in scopes:
             continue
         here = place._replace(scopes=scopes, line=sources.line(node.source) or place.line)
-        for note in (note for value in node.outputs for note in value.notes):
-            yield (note.op, False, note.reason, here.line), here.times
+        for note in (note for value in node.outputs for note in value.notes if note.kind == "miss"):
+            yield Finding(_as_placed(note, here), False, here.line, here.times)
         if node.eqn.primitive is notes.note_p:
-            yield (node.params["note"].op or "", False, node.params["note"].reason, here.line), here.times
+            if (note := node.params["note"]).kind != "remark":
+                yield Finding(_as_placed(note, here._replace(refusal=None)), False, here.line, here.times)
         elif call := node.call or (node.params["call"] if node.eqn.primitive is kernel_p else None):
             leaves_note = isinstance(call.kernel, Step) and not call.kernel.options.apply
-            if call.kernel.listed and not leaves_note:
-                yield (_SCOPES.findall(scopes)[-1], True, _remarks(node, call, scopes), here.line), here.times
-        else:
-            here = here._replace(times=here.times * (node.params["length"] if node.eqn.primitive.name == "scan" else 1))
-            innermost = _SCOPES.findall(scopes)[-1:]
-            if node.eqn.primitive.name in ("custom_vjp_call", "custom_jvp_call") and innermost in ([], ["accelerate"]):
-                here = here._replace(
-                    refusal=_OWN_RULE if sources.is_users_function(node.params["call_jaxpr"]) else None
+            if call.kernel.counted_by_explain and not leaves_note:
+                yield Finding(
+                    notes.Note(notes.innermost(scopes) or "", _remarks(node, call, scopes)), True, here.line, here.times
                 )
-            elif node.name == "settled":
+        else:
+            name = node.eqn.primitive.name
+            here = here._replace(times=here.times * (node.params["length"] if name == "scan" else 1))
+            if name in ("custom_vjp_call", "custom_jvp_call") and notes.innermost(scopes) in (None, "accelerate"):
+                body = node.params["call_jaxpr"]
+                is_users = sources.is_users_function(body)
+                here = here._replace(refusal=_OWN_RULE.format(body.debug_info.func_name) if is_users else None)
+            elif node.name == "inside_op":
                 here = here._replace(refusal=None)
             for body, inner in _bodies(node, place.in_jit):
-                yield from _walk(body, inner, here._replace(in_jit=place.in_jit or node.eqn.primitive.name == "jit"))
+                yield from _walk(body, inner, here._replace(in_jit=place.in_jit or name == "jit"))
+
+
+def _as_placed(note: notes.Note, place: _Place) -> notes.Note:
+    """With the reason that the user has to act on first. It concerns only the ops that `accelerate` can place."""
+    if not any(note.op in rule.ops for rule in RULES if rule.phase == Phase.FIND):
+        return note
+    if place.refusal not in (None, _NOT_ACCELERATED):
+        return note._replace(reason=place.refusal)
+    return note._replace(reason=driver.DIFFERENTIATED) if place.refusal and "jvp(" in place.scopes else note
 
 
 def _bodies(node: Node, in_jit: bool) -> list[tuple[Jaxpr, list[Facts]]]:
-    found = [body for each in rewrite.bodies(node).values() for body in each]
+    found = [body for each in driver.bodies(node).values() for body in each]
     if node.eqn.primitive.name == "jit" and not in_jit and notes.SCOPE not in str(node.source.name_stack):
         ((body, known),) = found
         shardings, donated = node.params["in_shardings"], node.params["donated_invars"]
@@ -118,21 +127,23 @@ def _bodies(node: Node, in_jit: bool) -> list[tuple[Jaxpr, list[Facts]]]:
     return found or [(body, [Facts()] * len(body.in_avals)) for body in jaxprs_in_params(node.params)]
 
 
-def _remarks(node: Node, call: Any, scopes: str) -> str:
+def _remarks(node: Node, call: Call, scopes: str) -> str:
     """What there is to say of a call that runs on its kernel."""
-    remarks = ["placed by accelerate"] if graph.PLACED in _SCOPES.findall(scopes) else []
+    remarks = ["placed by accelerate"] if notes.SCOPE + PLACED in scopes else []
+
+    def passes(user: Node) -> bool:
+        if user.eqn.primitive is notes.note_p and user.params["note"].kind == "remark":
+            remarks.append(user.params["note"].reason)
+        return user.eqn.primitive.name in ("jaxkern_note", "convert_element_type", "reshape", "transpose") or is_view(
+            user
+        )
+
+    walks.downstream(node.output, passes)
     first = call.axes([x.aval for x in node.inputs]).operands[0]
     if first and is_whole(first[-1]) and facts.split(node.inputs[0]):
         remarks.append(_GATHERED)
     if isinstance(call.kernel, Step):
         written = [leaf._replace(gradient=None) for leaf in call.operand_tree.unflatten(node.inputs).leaves]
-        remarks += [_NOT_DONATED] * any(_donated(x) is False for x in jax.tree.leaves(written))
+        given = (walks.behind(x, lambda each: each.eqn.primitive.name == "reshard") for x in jax.tree.leaves(written))
+        remarks += [_NOT_DONATED] * any(x.facts.donated is False for x in given)
     return "; ".join(remarks)
-
-
-def _donated(value: Value) -> bool | None:
-    return (
-        _donated(node.inputs[0])
-        if value.node and (node := value.node).eqn.primitive.name == "reshard"
-        else value.facts.donated
-    )

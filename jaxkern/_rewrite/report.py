@@ -2,7 +2,21 @@
 
 import dataclasses
 import os
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from jaxkern._core.notes import Note
+from jaxkern._rewrite.rules.misses import PLAIN_ADAM
+
+
+class Finding(NamedTuple):
+    """One place in the program, which a forward pass runs `times` times."""
+
+    note: Note
+    kernel: bool
+    source: str
+    times: int
 
 
 @dataclasses.dataclass(frozen=True)
@@ -24,11 +38,35 @@ class Entry:
 
 @dataclasses.dataclass(frozen=True, repr=False)
 class Report:
-    """Prints as a table. `changes` are what `accelerate` did besides placing kernels; they have no `op`."""
+    """Prints as a table. What is off a kernel comes first, the largest at the top.
+
+    `changes` are what `accelerate` did besides placing kernels. Their `op` is the name by which `skip` leaves them out.
+    """
 
     entries: tuple[Entry, ...]
     changes: tuple[Entry, ...]
     heading: str
+
+    @classmethod
+    def of(cls, findings: Iterable[Finding], heading: str) -> "Report":
+        """Merges those that differ only by layer: in the numbers of the names and shapes that their reasons quote."""
+        groups: dict[object, list[Finding]] = {}
+        for each in findings:
+            reason = re.sub(r"'[^' ]*'|\([\d, ]*\)", lambda quoted: re.sub(r"\d+", "", quoted[0]), each.note.reason)
+            groups.setdefault((each.note.op, each.note.kind, each.kernel, each.source, reason), []).append(each)
+
+        def size(group: list[Finding]) -> int:
+            return sum(each.note.size * each.times for each in group)
+
+        def entry(group: list[Finding]) -> Entry:
+            note, kernel, source, times = max(group, key=lambda each: each.note.size)
+            is_by_leaf = note.reason == PLAIN_ADAM
+            return Entry(note.op, kernel, note.reason, source, times if is_by_leaf else sum(x.times for x in group))
+
+        entries = [group for group in groups.values() if group[0].note.kind != "change"]
+        entries.sort(key=lambda group: (group[0].kernel, -size(group)))
+        changes = (group for group in groups.values() if group[0].note.kind == "change")
+        return cls(tuple(map(entry, entries)), tuple(map(entry, changes)), heading)
 
     def __repr__(self) -> str:
         rows = [("op", "count", "kernel", "source", "notes")]
@@ -37,7 +75,7 @@ class Report:
         if self.changes:
             lines += [
                 "Other changes by accelerate:",
-                *_aligned([(str(e.count), _short(e.source), e.reason) for e in self.changes]),
+                *_aligned([(e.op, str(e.count), _short(e.source), e.reason) for e in self.changes]),
             ]
         return "\n".join(lines)
 

@@ -6,24 +6,24 @@ later layers or a `while_loop`.
 """
 
 import functools
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import jax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxkern._ops.norm.kernels import Norm
-from jaxkern._rewrite.graph import rebind
-from jaxkern._rewrite.nodes import Node
+from jaxkern._rewrite.graph.evaluate import Evaluator, rebind
+from jaxkern._rewrite.graph.nodes import Node
 
 
-def calls(nodes: Iterable[Node]) -> dict[Node, Callable[..., list[jax.Array]]]:
-    """For `graph.run`: how to evaluate each norm that gives a stream."""
+def calls(nodes: Iterable[Node]) -> dict[Node, Evaluator]:
+    """For `evaluate.run`: how to evaluate each norm that gives a stream."""
     return {node: functools.partial(_norm, node) for node in nodes if node.op(Norm) and node.results.total}
 
 
 def _norm(node: Node, *arrays: jax.Array) -> list[jax.Array]:
-    operands, (y, total) = node.call.operand_tree.unflatten(arrays), rebind(node, arrays, node.params)
+    operands, (y, total) = node.call.operand_tree.unflatten(arrays), rebind(node, arrays)
     if operands.scale is None and operands.bias is None:
         return [y, total]
     return [y, depending_only_on(total, operands._replace(scale=None, bias=None))]

@@ -3,7 +3,7 @@
 import functools
 import sys
 import types
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +14,7 @@ from jax.extend.core import Jaxpr
 class Traced(NamedTuple):
     jaxpr: Jaxpr
     arrays: list[Any]  # Its arguments.
-    results: Callable[[list[Any]], Any]  # Puts its results back among those that are not arrays.
+    results: Callable[[Sequence[jax.Array]], Any]  # Puts its results back among those that are not arrays.
 
 
 def trace(thunk: Callable[[], Any], *, eager: bool) -> Traced:
@@ -31,7 +31,7 @@ def trace(thunk: Callable[[], Any], *, eager: bool) -> Traced:
         others.extend(None if isinstance(leaf, jax.core.Tracer) else leaf for leaf in leaves)
         return [leaf for leaf in leaves if isinstance(leaf, jax.core.Tracer)]
 
-    def results(arrays: list[Any]) -> Any:
+    def results(arrays: Sequence[jax.Array]) -> Any:
         remaining = iter(arrays)
         return jax.tree.unflatten(trees[0], [next(remaining) if other is None else other for other in others])
 

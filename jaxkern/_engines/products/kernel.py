@@ -61,14 +61,14 @@ def map_product(
         target, plan, formula, len(matrices), loads, max(loads, stores), bool(jax.tree.leaves(types.column_sums))
     )
     pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), pl.cdiv(width, BOX), transposed)
-    down, across = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, epilogue.tile_columns)
-    clusters = min(max(target.multiprocessors // plan.cluster_size, 1), down * across)
-    bands = pl.cdiv(down, max(plan.band_bytes // (plan.cluster_rows * width * x.itemsize), 1))
-    all_rows, all_columns = down * plan.cluster_rows, across * epilogue.tile_columns
+    m_tiles, n_tiles = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, epilogue.tile_columns)
+    clusters = min(max(target.multiprocessors // plan.cluster_size, 1), m_tiles * n_tiles)
+    bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * width * x.itemsize), 1))
+    all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * epilogue.tile_columns
 
     def body(x: Ref, matrices: list[Ref], inputs: Inputs, span: Ref, out: Outputs, stages: Any, staging: Any) -> None:
-        first, count = (0, down) if span is None else (span[0], span[1])
-        schedule = Schedule(plan, clusters, first, count, across, pl.cdiv(down, bands), epilogue.tile_columns)
+        first, count = (0, m_tiles) if span is None else (span[0], span[1])
+        schedule = Schedule(plan, clusters, first, count, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns)
         warpgroup = lax.axis_index("warpgroup")
 
         @pl.when(warpgroup == CONSUMERS)
@@ -81,9 +81,9 @@ def map_product(
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
 
             @pl.loop(warpgroup, schedule.count(), step=jnp.int32(CONSUMERS))
-            def _(turn: jax.Array) -> None:
-                row, column = schedule.corner(turn)
-                epilogue.run(lambda: pipeline.multiply(stages, turn), row, column, staging, inputs, out)
+            def _(tile_index: jax.Array) -> None:
+                row, column = schedule.corner(tile_index)
+                epilogue.run(lambda: pipeline.multiply(stages, tile_index), row, column, staging, inputs, out)
 
             plgpu.wait_smem_to_gmem(0)
 
@@ -95,10 +95,10 @@ def map_product(
 
     out_type = Outputs(
         elements=None if update else shaped(types.elements, (rows, columns + -columns % ALIGNMENT), x.dtype),
-        row_sums=shaped(types.row_sums, (across, all_rows)),
+        row_sums=shaped(types.row_sums, (n_tiles, all_rows)),
         column_sums=shaped(types.column_sums, (all_rows // plan.rows, all_columns)),
-        largest=shaped(types.largest, (across, all_rows)),
-        first_largest=shaped(types.first_largest, (across, all_rows), jnp.int32),
+        largest=shaped(types.largest, (n_tiles, all_rows)),
+        first_largest=shaped(types.first_largest, (n_tiles, all_rows), jnp.int32),
     )
     operands = (
         as_matrices(x),
@@ -108,7 +108,7 @@ def map_product(
             per_row=jax.tree.map(lambda each: _padded(_widened(each.ravel()), all_rows), inputs.per_row),
             per_column=jax.tree.map(lambda each: _padded(_widened(each), all_columns), inputs.per_column),
         ),
-        update and _span(_padded(update.rows.ravel(), all_rows).reshape(down, -1).any(axis=1)),
+        update and _span(_padded(update.rows.ravel(), all_rows).reshape(m_tiles, -1).any(axis=1)),
     )
 
     def run(body: Callable[..., None], out_type: Any) -> Any:

@@ -50,18 +50,20 @@ class Pipeline:
         multicast, count = "block" if self.plan.cluster_size > 1 else None, schedule.count()
 
         @pl.loop(jnp.int32(0), count)
-        def _(turn: jax.Array) -> None:
-            row, column = schedule.corner(turn)
+        def _(tile_index: jax.Array) -> None:
+            row, column = schedule.corner(tile_index)
 
             @pl.loop(jnp.int32(0), jnp.int32(self.steps))
             def _(step: jax.Array) -> None:
-                stage, along = self._stage(turn, step), pl.ds(step * BOX, BOX)
-                full = self._full(stages, turn, stage)
-                pl.when(turn * self.steps + step >= self.stages)(lambda: plgpu.barrier_wait(stages.empty.at[stage]))
-                plgpu.copy_gmem_to_smem(x.at[pl.ds(row, self.plan.rows), along], stages.x.at[stage], full)
+                stage, k_window = self._stage(tile_index, step), pl.ds(step * BOX, BOX)
+                full = self._full(stages, tile_index, stage)
+                pl.when(tile_index * self.steps + step >= self.stages)(
+                    lambda: plgpu.barrier_wait(stages.empty.at[stage])
+                )
+                plgpu.copy_gmem_to_smem(x.at[pl.ds(row, self.plan.rows), k_window], stages.x.at[stage], full)
                 for i, (matrix, offset) in enumerate(sources):
-                    across = pl.ds(column + offset, BOX)
-                    box = matrix.at[across, along] if self.transposed else matrix.at[along, across]
+                    n_window = pl.ds(column + offset, BOX)
+                    box = matrix.at[n_window, k_window] if self.transposed else matrix.at[k_window, n_window]
                     plgpu.copy_gmem_to_smem(box, stages.matrix.at[stage, i], full, collective_axes=multicast)
 
         # A block must not exit while another of its cluster may still arrive on its barriers.
@@ -69,25 +71,25 @@ class Pipeline:
             lambda stage: plgpu.barrier_wait(stages.empty.at[stage])
         )
 
-    def multiply(self, stages: Stages, turn: jax.Array) -> jax.Array:
-        """The product of the tile of that turn."""
+    def multiply(self, stages: Stages, tile_index: jax.Array) -> jax.Array:
+        """The accumulator of this block's `tile_index`-th tile."""
 
         def add_step(step: jax.Array, accumulator: jax.Array) -> jax.Array:
-            stage = self._stage(turn, step)
-            plgpu.barrier_wait(self._full(stages, turn, stage))
+            stage = self._stage(tile_index, step)
+            plgpu.barrier_wait(self._full(stages, tile_index, stage))
             x, matrix = stages.x.at[stage], stages.matrix.at[stage]
             accumulator = registers.wgmma(self.target, accumulator, x, matrix, transposed=self.transposed)
             plgpu.wgmma_wait(1)
-            pl.when(step > 0)(lambda: plgpu.barrier_arrive(stages.empty.at[self._stage(turn, step - 1)]))
+            pl.when(step > 0)(lambda: plgpu.barrier_arrive(stages.empty.at[self._stage(tile_index, step - 1)]))
             return accumulator
 
         zeros = registers.zeros(self.target, (self.plan.rows, self.plan.columns))
         product = registers.finish(lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), add_step, zeros))
-        plgpu.barrier_arrive(stages.empty.at[self._stage(turn, self.steps - 1)])
+        plgpu.barrier_arrive(stages.empty.at[self._stage(tile_index, self.steps - 1)])
         return product
 
-    def _stage(self, turn: jax.Array, step: Any) -> jax.Array:
-        return lax.rem(turn * self.steps + step, jnp.int32(self.stages))
+    def _stage(self, tile_index: jax.Array, step: Any) -> jax.Array:
+        return lax.rem(tile_index * self.steps + step, jnp.int32(self.stages))
 
-    def _full(self, stages: Stages, turn: jax.Array, stage: jax.Array) -> Ref:
-        return stages.full.at[stage + self.stages * lax.rem(turn, jnp.int32(CONSUMERS))]
+    def _full(self, stages: Stages, tile_index: jax.Array, stage: jax.Array) -> Ref:
+        return stages.full.at[stage + self.stages * lax.rem(tile_index, jnp.int32(CONSUMERS))]

@@ -1,7 +1,6 @@
 """Which tiles of the result a block takes, and in which order."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -13,27 +12,27 @@ from jaxkern._engines.products.plan import Plan
 
 @dataclasses.dataclass(frozen=True)
 class Schedule:
-    """The clusters deal out the tiles of `down` by `across`, a band of `band` rows of them after another.
+    """The clusters deal out the tiles of `m_tiles` by `n_tiles`, a band of `band` rows of them after another.
 
-    `first` is the topmost row of tiles to take. It and `down` may be known only when the kernel runs.
+    `first` is the topmost row of tiles to take. It and `m_tiles` may be known only when the kernel runs.
     """
 
     plan: Plan
     clusters: int
-    first: Any
-    down: Any
-    across: int
+    first: jax.Array | int
+    m_tiles: jax.Array | int
+    n_tiles: int
     band: int
     tile_columns: int
 
     def count(self) -> jax.Array:
         """How many tiles this block takes."""
-        left = self.down * self.across - lax.axis_index("cluster")
+        left = self.m_tiles * self.n_tiles - lax.axis_index("cluster")
         return lax.div(left + (self.clusters - 1), jnp.int32(self.clusters))
 
-    def corner(self, turn: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """The first row and column of the tile that this block takes at that turn."""
-        number = lax.axis_index("cluster") + turn * self.clusters
-        row, column = plgpu.planar_snake(number, (self.down, self.across), 0, self.band)
+    def corner(self, tile_index: jax.Array) -> tuple[jax.Array, jax.Array]:
+        """The first row and column of the tile that this block takes as its `tile_index`-th."""
+        number = lax.axis_index("cluster") + tile_index * self.clusters
+        row, column = plgpu.planar_snake(number, (self.m_tiles, self.n_tiles), 0, self.band)
         block = lax.axis_index("block") if self.plan.cluster_size > 1 else 0
         return (self.first + row) * self.plan.cluster_rows + block * self.plan.rows, column * self.tile_columns

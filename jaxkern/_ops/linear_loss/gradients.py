@@ -77,20 +77,23 @@ def _ones_and_factor(factor: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Arra
 def _of_operands_jvp(backend: Backend, transposed: bool, dtypes: Operands, primals: Any, tangents: Any) -> Any:
     """Second derivatives come from the plain formula, because `_factored` has none where a row's factor is zero."""
     results = of_operands(backend, transposed, dtypes, *primals)
+    tangents = jax.jvp(functools.partial(plainly, transposed, dtypes), primals, tangents)[1]
+    return results, jax.tree.map(lambda tangent, result: tangent.astype(result.dtype), tangents, results)
 
-    def plain(operands: Operands, dlogits: LogitsCotangent) -> Operands:
-        x, matrix, _, labels, classes = operands
-        scaled = dlogits.values.astype(jnp.float32) * dlogits.factor[..., None]
-        wide = kernels.SetLabels().reference(kernels.Entries(scaled, labels, dlogits.at_label, classes))
-        wide = wide if dlogits.offset is None else wide + dlogits.offset[..., None]
-        narrow, dmatrix = wide.astype(matrix.dtype), None
-        if x is not None:
-            dmatrix = dot.matrix_cotangent(x, narrow, transposed=transposed, dtype=results.matrix.dtype)
-        dx = dot.project(narrow, matrix, transposed=not transposed, dtype=jnp.float32)
-        dbias = None if dtypes.bias is None else jnp.sum(wide, tuple(range(labels.ndim)))
-        return Operands(dx, dmatrix, dbias, None, None)
 
-    return results, jax.jvp(plain, primals, tangents)[1]
+def plainly(
+    transposed: bool, dtypes: Operands, operands: Operands, dlogits: LogitsCotangent, direct: jax.Array | None = None
+) -> Operands:
+    """`of_operands`, with a pass over the stored values. `direct` is a further cotangent of the matmul's result."""
+    x, matrix, _, labels, classes = operands
+    scaled = dlogits.values.astype(jnp.float32) * dlogits.factor[..., None]
+    wide = kernels.SetLabels().reference(kernels.Entries(scaled, labels, dlogits.at_label, classes))
+    wide = wide if dlogits.offset is None else wide + dlogits.offset[..., None]
+    narrow = (wide if direct is None else wide + direct.astype(jnp.float32)).astype(matrix.dtype)
+    dmatrix = None if x is None else dot.matrix_cotangent(x, narrow, transposed=transposed, dtype=jnp.float32)
+    dx = dot.project(narrow, matrix, transposed=not transposed, dtype=jnp.float32)
+    dbias = None if dtypes.bias is None else jnp.sum(wide, tuple(range(labels.ndim)))
+    return Operands(dx, dmatrix, dbias, None, None)
 
 
 def _factored(dlogits: LogitsCotangent, dtype: Any) -> tuple[jax.Array, jax.Array]:

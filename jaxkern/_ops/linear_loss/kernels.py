@@ -36,12 +36,13 @@ class Shifted(NamedTuple):
 class Exponentiated(NamedTuple):
     """`values`, `others`, `largest` and `argmax` leave the label out."""
 
-    values: Any  # exp(logit - shift), times the soft cap's slope.
+    values: Any  # exp(logit - shift), times the derivative of the logits' preprocessing.
     others: Any  # The sum of exp(logit - shift).
-    largest: Any  # Before the soft cap.
-    label_logit: Any  # Before the soft cap, or zero for a label that is no class.
+    largest: Any  # Before the preprocessing.
+    label_logit: Any  # Before the preprocessing, or zero for a label that is no class.
     gaps: Any = None  # The sum of (logit - shift) * GAP_SCALE.
     argmax: Any = None
+    logits: Any = None  # The matmul's result, if the options ask for it.
 
 
 class Entries(NamedTuple):
@@ -62,7 +63,7 @@ class LabelLogits(Kernel):
     """Estimates `Exponentiated.label_logit`. It sums in another order than a matmul, so it may round otherwise."""
 
     options: Options
-    listed = False
+    counted_by_explain = False
 
     def signature_for(self, operands: Operands) -> Signature:
         return Signature(axes(self.options), results="*rows")
@@ -86,47 +87,49 @@ class Exponentials(Kernel):
     """Takes `Shifted` and returns `Exponentiated`."""
 
     options: Options
-    listed: bool = True  # type: ignore[misc]
+    counted_by_explain: bool = True  # type: ignore[misc]
     in_place = True
 
     def signature_for(self, operands: Shifted) -> Signature:
-        return Signature(Shifted(axes(self.options), "*rows", LOGITS, "*rows"), Exponentiated(LOGITS, *["*rows"] * 5))
+        results = Exponentiated(LOGITS, *["*rows"] * 5)._replace(logits=LOGITS)
+        return Signature(Shifted(axes(self.options), "*rows", LOGITS, "*rows"), results)
+
+    def without_unused(self, used: Exponentiated) -> Kernel | None:
+        if used.logits or not self.options.returns_logits:
+            return None
+        return dataclasses.replace(self, options=dataclasses.replace(self.options, returns_logits=False))
 
     def reference(self, shifted: Shifted) -> Exponentiated:
         operands, loss = shifted.operands, self.options.loss
-        logits = self.options.logits(operands)
-        classes, capped = lax.broadcast_to_rank(operands.classes, logits.ndim), loss.capped(logits)
+        given = self.options.loss_operands(operands)
+        logits = loss.without_nan(given.biased_logits())
+        classes, (preprocessed, slope) = lax.broadcast_to_rank(operands.classes, logits.ndim), loss.preprocessed(logits)
 
         def others(each: jax.Array) -> jax.Array:
             kept = jnp.where(_is_label(operands.labels, operands.classes), -jnp.inf, each)
             return loss.without_padding(kept, classes, -jnp.inf)
 
-        values = jnp.exp(others(capped) - shifted.shift[..., None])
+        values = jnp.exp(others(preprocessed) - shifted.shift[..., None])
         gaps = loss.without_padding((logits - shifted.shift[..., None]) * GAP_SCALE, classes, 0.0)
         argmax = self.options.argmax_of(others(logits), operands.classes)
         return Exponentiated(
-            values=(values * loss.slope(capped)).astype(operands.x.dtype),
+            values=(values * slope).astype(operands.x.dtype),
             others=jnp.sum(values, axis=-1),
             largest=lax.stop_gradient(precision.max_or_nan(others(logits), -1)),
             label_logit=_at_labels(logits, operands),
             gaps=jnp.sum(gaps, axis=-1) if loss.label_smoothing else None,
             argmax=None if argmax is None else argmax + jnp.min(operands.classes),
+            logits=given.logits if self.options.returns_logits else None,
         )
 
     def launch(self, target: Target, shifted: Shifted) -> Exponentiated:
         operands, shift, stale, redo = shifted
+        empty = functools.partial(lax.empty, (*shift.shape, len(operands.classes)), operands.x.dtype)
         if stale is None:  # Both launches are then the same kernel, which is compiled once.
-            stale, redo = (
-                lax.empty((*shift.shape, len(operands.classes)), operands.x.dtype),
-                jnp.ones(shift.shape, bool),
-            )
-        loss, biased = self.options.loss, operands.bias is not None
-        plan = self.plan or plans.exponentials(
-            operands.x.shape[-1], capped=bool(loss.softcap), smoothed=bool(loss.label_smoothing), biased=biased
-        )
-        return _exponentials(
-            self.options, plan, Target(target.card, target.interpret), Shifted(operands, shift, stale, redo)
-        )
+            stale, redo = empty(), jnp.ones(shift.shape, bool)
+        shifted = Shifted(operands, shift, (stale, empty() if self.options.returns_logits else None), redo)
+        plan = self.plan or plans.exponentials(self.options, operands.x.shape[-1], biased=operands.bias is not None)
+        return _exponentials(self.options, plan, Target(target.card, target.interpret), shifted)
 
     def merge(self, results: Exponentiated, over: Exponentiated) -> Exponentiated:
         if not over.largest:
@@ -137,7 +140,7 @@ class Exponentials(Kernel):
         if argmax is not None:
             argmax = lax.pmin(jnp.where(own == largest, argmax, jnp.iinfo(jnp.int32).max), over.argmax)
         others, label_logit, gaps = lax.psum((results.others, results.label_logit, results.gaps), over.others)
-        return Exponentiated(results.values, others, largest, label_logit, gaps, argmax)
+        return Exponentiated(results.values, others, largest, label_logit, gaps, argmax, results.logits)
 
 
 class SetLabels(Kernel):
@@ -165,20 +168,18 @@ def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted
 
     def formula(products: list[jax.Array], columns: jax.Array, given: Inputs) -> Outputs:
         # Rounded as cuBLAS would store them, so that a model has the same loss whether or not its logits exist.
-        logits = registers.rounded_to_bfloat16(target, products[0])
-        logits = logits if bias is None else logits + given.per_column
+        rounded = registers.rounded_to_bfloat16(target, products[0])
+        logits = loss.without_nan(rounded if bias is None else rounded + given.per_column)
         shift, label, limit = given.per_row
         take_out = functools.partial(masks.take_out, target, columns=columns, chosen=label, limit=limit)
         others, at_label = take_out(logits, -jnp.inf)
-        if loss.softcap is None:
-            values, slope = jnp.exp(others - shift), None
-        else:
-            values, slope = softcap.exponential(others, loss.softcap, shift, reciprocal)
+        values, slope = softcap.exponential(others, dataclasses.replace(loss, clips_nan=False), shift, reciprocal)
+        if loss.softcap or loss.clip:  # They make -inf finite.
             values, _ = take_out(values, 0.0)
         gaps = logits * GAP_SCALE - shift * GAP_SCALE  # One fused multiply-add an element.
         gaps = jnp.where(columns < limit, gaps, 0.0) if is_padded else gaps
         return Outputs(
-            elements=values if slope is None else values * slope,
+            elements=(values if slope is None else values * slope, rounded if options.returns_logits else None),
             row_sums=(values, at_label, gaps if loss.label_smoothing else None),
             largest=others,
             first_largest=others if options.argmax else None,
@@ -197,9 +198,8 @@ def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted
         update=Update(shifted.stale, shifted.redo),
     )
     (others, label_logit, gaps), first = outputs.row_sums, outputs.first_largest
-    return Exponentiated(
-        outputs.elements, others, outputs.largest, label_logit, gaps, None if first is None else first + classes[0]
-    )
+    (values, logits), argmax = outputs.elements, None if first is None else first + classes[0]
+    return Exponentiated(values, others, outputs.largest, label_logit, gaps, argmax, logits)
 
 
 def _at_labels(logits: jax.Array, operands: Operands) -> jax.Array:

@@ -17,7 +17,7 @@ from jaxkern._ops.linear_loss import gradients, kernels, plans
 from jaxkern._ops.linear_loss.chunks import Operands
 from jaxkern._ops.linear_loss.reference import Options, Results
 from jaxkern._ops.softmax import reference as softmax
-from jaxkern._ops.softmax.loss_kernels import CrossEntropy
+from jaxkern._ops.softmax.loss_kernels import LOGITS, CrossEntropy
 from jaxkern._ops.softmax.reference import GAP_SCALE, IGNORED, Statistics
 
 NAME = "linear_cross_entropy"
@@ -58,7 +58,7 @@ class LinearLoss(Composite):
     options: Options
 
     def signature_for(self, operands: Operands) -> Signature:
-        return Signature(kernels.axes(self.options), results="*rows")
+        return Signature(kernels.axes(self.options), Results("*rows", "*rows", LOGITS))
 
     def reference(self, operands: Operands) -> Results:
         return self.options.results(operands)
@@ -81,11 +81,12 @@ class Composed(LinearLoss):
             logits, argmax = lax.optimization_barrier((given.logits, argmax))
             given = given._replace(logits=logits)
         statistics, saved = self.loss.forward(backend, given, differentiated)
-        return Results(statistics, argmax), (x, matrix, saved)
+        return Results(statistics, argmax, given.logits if self.options.returns_logits else None), (x, matrix, saved)
 
     def backward(self, backend: Backend, saved: Any, cotangents: Results, dtypes: Operands) -> Operands:
         (x, matrix, of_loss), transposed = saved, self.options.transposed
         dlogits, _, _, dbias = self.loss.backward(backend, of_loss, cotangents.statistics, None)
+        dlogits = dlogits if cotangents.logits is None else dlogits + cotangents.logits
         return Operands(
             matrix=dot.matrix_cotangent(x, dlogits, transposed=transposed, dtype=gradients.sum_dtype(dtypes)),
             x=dot.project(dlogits, matrix, transposed=not transposed),
@@ -106,8 +107,10 @@ class Fused(LinearLoss):
         loss = self.options.loss
         if operands.x.dtype == jnp.float16:
             return "the fused product stores exponentials, which float16 has too little range for"
-        if loss.label_smoothing and loss.softcap:
-            return "with both label smoothing and a soft cap, the gradient takes a pass over the logits"
+        if loss.label_smoothing and loss.preprocesses:
+            return "with label smoothing and a soft cap, scale or clip, the gradient takes a pass over the logits"
+        if loss.softcap and loss.clip:
+            return "a soft cap and a clip together are too much for the fused matmul's epilogue"
         return plan.obstacle(operands.x.dtype)
 
     def drawback(self, operands: Operands) -> str | None:
@@ -117,17 +120,18 @@ class Fused(LinearLoss):
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Results, Any]:
         operands, loss = operands._replace(matrix=operands.matrix.astype(operands.x.dtype)), self.options.loss
         labels, ignored = operands.labels, operands.labels == IGNORED
-        estimate = lax.stop_gradient(loss.capped(kernels.LabelLogits(self.options)(backend, operands)))
+        estimate = lax.stop_gradient(loss.preprocessed(kernels.LabelLogits(self.options)(backend, operands))[0])
         shift = jnp.where(jnp.isfinite(estimate), estimate, 0)
         shifted = kernels.Shifted(operands, jnp.where(ignored, _NOTHING, shift))
         first = kernels.Exponentials(self.options)(backend, shifted)
 
-        picked = loss.capped(first.label_logit)
-        largest = lax.stop_gradient(jnp.maximum(loss.capped(first.largest), picked))
+        picked, slope = loss.preprocessed(first.label_logit)
+        largest = lax.stop_gradient(jnp.maximum(loss.preprocessed(first.largest)[0], picked))
         far = (jnp.abs(largest - shift) > _MAX_DISTANCE) & jnp.isfinite(largest) & ~ignored
         shift = jnp.where(far, largest, shift)
         shifted = kernels.Shifted(operands, jnp.where(ignored, _NOTHING, shift), lax.stop_gradient(first.values), far)
-        second = kernels.Exponentials(self.options, listed=False)(backend, shifted)
+        again = dataclasses.replace(self.options, returns_logits=False)
+        second = kernels.Exponentials(again, counted_by_explain=False)(backend, shifted)
 
         own, argmax = jnp.exp(picked - shift), first.argmax
         statistics = Statistics(shift, own + jnp.where(far, second.others, first.others), picked)
@@ -138,7 +142,7 @@ class Fused(LinearLoss):
             argmax = jnp.where(_label_wins(first.label_logit, labels, first), labels, argmax)
         # Only the matrix's gradient reads x.
         kept = operands._replace(x=operands.x if differentiated and differentiated.matrix else None, bias=None)
-        return Results(statistics, argmax), (kept, second.values, own, statistics.total, loss.slope(picked))
+        return Results(statistics, argmax, first.logits), (kept, second.values, own, statistics.total, slope)
 
     def backward(self, backend: Backend, saved: Any, cotangents: Results, dtypes: Operands) -> Operands:
         (operands, values, own, total, slope), given = saved, cotangents.statistics
@@ -153,6 +157,8 @@ class Fused(LinearLoss):
             at_label=(dtotal * own + dpicked) * slope,
             offset=None if given.gaps is None else dgaps * GAP_SCALE,
         )
+        if cotangents.logits is not None:
+            return gradients.plainly(self.options.transposed, dtypes, operands, dlogits, cotangents.logits)
         return gradients.of_operands(backend, self.options.transposed, dtypes, operands, dlogits)
 
 

@@ -23,6 +23,7 @@ _REDUCTIONS = ("none", "sum", "mean")
 class Results(NamedTuple):
     statistics: Any
     argmax: Any
+    logits: Any = None  # The matmul's result, without the bias.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Options:
     loss: Loss
     transposed: bool
     argmax: bool
+    returns_logits: bool = False  # Only `accelerate` asks for them. They cost nothing if they are never read.
 
     def loss_operands(self, operands: Operands) -> softmax.Operands:
         """Those of the plain loss. The matmul's result has x's dtype, and the loss adds the bias to it in float32."""
@@ -50,10 +52,11 @@ class Options:
 
     def results(self, operands: Operands) -> Results:
         given = self.loss_operands(operands)
-        return Results(self.loss.statistics(given), self.argmax_of(given.biased_logits(), operands.classes))
+        argmax = self.argmax_of(given.biased_logits(), operands.classes)
+        return Results(self.loss.statistics(given), argmax, given.logits if self.returns_logits else None)
 
     def rows(self, operands: Operands, results: Results | None = None) -> Rows:
-        statistics, argmax = results or self.results(operands)
+        statistics, argmax, _ = results or self.results(operands)
         labelled = softmax.Operands(None, operands.labels, operands.classes)
         return Rows(self.loss.from_statistics(labelled, statistics), argmax)
 

@@ -32,9 +32,9 @@ class Activated(NamedTuple):
 
 
 class BackwardOperands(NamedTuple):
+    slopes: Any  # First, so that the devices split the work as they did in the forward pass.
     dy: Any
     down: Any
-    slopes: Any
 
 
 class Cotangents(NamedTuple):
@@ -45,6 +45,7 @@ class Cotangents(NamedTuple):
 @dataclasses.dataclass(frozen=True)
 class Mlp(Composite):
     options: Options
+    hidden_sharding: jax.NamedSharding | None = None  # A constraint that the program had on the hidden layer.
 
     def signature_for(self, operands: Operands) -> Signature:
         down = "out hidden" if self.options.down_transposed else "hidden out"
@@ -64,7 +65,7 @@ class Mlp(Composite):
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
         saves = differentiated is not None and not _is_own_slope(self.options, operands.matrices)
-        activated = Forward(self.options, saves)(backend, operands._replace(down=None))
+        activated = self._constrained(Forward(self.options, saves)(backend, operands._replace(down=None)))
         y = dot.project(activated.hidden, operands.down, transposed=self.options.down_transposed)
         return y, (operands._replace(biases=None), activated)
 
@@ -72,7 +73,8 @@ class Mlp(Composite):
         ((x, matrices, _, down), (hidden, slopes)), options = saved, self.options
         slopes = (hidden,) if _is_own_slope(options, matrices) else slopes
         kernel = Backward(options, biased=tuple(each is not None for each in dtypes.biases))
-        dproducts, dbiases = kernel(backend, BackwardOperands(dy, down, slopes))
+        dproducts, dbiases = kernel(backend, BackwardOperands(slopes, dy, down))
+        dproducts = self._constrained(dproducts)
         dxs = [dot.project(*pair, transposed=not options.transposed) for pair in zip(dproducts, matrices, strict=True)]
         # XLA would merge products that share x, and copy their other operands side by side to do so.
         pairs = zip(lax.optimization_barrier((x,) * len(matrices)), dproducts, strict=True)
@@ -82,6 +84,9 @@ class Mlp(Composite):
             biases=dbiases,
             down=dot.matrix_cotangent(hidden, dy, transposed=options.down_transposed, dtype=x.dtype),
         )
+
+    def _constrained[T](self, arrays: T) -> T:
+        return lax.with_sharding_constraint(arrays, self.hidden_sharding) if self.hidden_sharding else arrays
 
 
 @dataclasses.dataclass(frozen=True)
@@ -131,10 +136,10 @@ class Backward(Kernel):
 
     def signature_for(self, operands: BackwardOperands) -> Signature:
         down = "Out hidden" if self.options.down_transposed else "hidden Out"
-        return Signature(BackwardOperands("*rows Out", down, HIDDEN), Cotangents(HIDDEN, "hidden"))
+        return Signature(BackwardOperands(HIDDEN, "*rows Out", down), Cotangents(HIDDEN, "hidden"))
 
     def reference(self, operands: BackwardOperands) -> Cotangents:
-        dy, down, slopes = operands
+        slopes, dy, down = operands
         dhidden = dot.project(dy, down, transposed=not self.options.down_transposed, dtype=jnp.float32)
         outputs = self._formula(dhidden, [each.astype(jnp.float32) for each in slopes])
         return Cotangents(
@@ -169,5 +174,5 @@ def _forward_axes(options: Options) -> Operands:
 
 
 def _is_own_slope(options: Options, matrices: Any) -> bool:
-    """Whether the hidden layer shows its slope, so that none is saved."""
+    """ReLU's derivative is `hidden > 0`, so none is saved."""
     return options.activation == "relu" and len(matrices) == 1

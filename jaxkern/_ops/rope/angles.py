@@ -26,6 +26,13 @@ class Angles(NamedTuple):
     radians: Any = None  # (2, pairs): the part of each frequency that `units` leaves out, and the whole frequency.
     cos: Any = None  # The caller's tables, each (table_len, pairs), or with the axes of `position` for the first.
     sin: Any = None
+    # For any 2 x 2 matrix in the place of a rotation: tables like those, for the second result of each pair.
+    second_cos: Any = None
+    second_sin: Any = None
+
+    @property
+    def tables(self) -> tuple[Any, ...]:
+        return tuple(each for each in (self.cos, self.sin, self.second_cos, self.second_sin) if each is not None)
 
     @property
     def pairs(self) -> int:
@@ -35,7 +42,7 @@ class Angles(NamedTuple):
         token_axes = self.cos.ndim - 1 if self.position is None else self.position.ndim - sections
         tokens = "*batch seq" if token_axes == x.ndim - 2 else "seq"
         position, table = tokens + " Sections" * sections, f"{tokens if self.position is None else 'Table'} Pairs"
-        return Angles(position=position, remainder=position, units="Pairs", radians="Two Pairs", cos=table, sin=table)
+        return Angles(position, position, "Pairs", "Two Pairs", *[table] * 4)
 
 
 def split_positions(positions: jax.Array) -> tuple[jax.Array, jax.Array | None]:

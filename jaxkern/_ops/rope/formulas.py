@@ -52,7 +52,7 @@ class Rotator:
         y, _ = rotation.turn(self.options, x, partner, *self._cos_sin(rows.tile, pair))
         return jnp.where(column < 2 * pairs, y, x)
 
-    def _cos_sin(self, tile: Tile, pair: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _cos_sin(self, tile: Tile, pair: jax.Array) -> tuple[jax.Array, ...]:
         """For each element of `tile`, which belongs to pair number `pair` of its head."""
         refs, rows, sections = self.refs, self.rows, self.options.sections
         count = len(sections.sizes) if sections else 1
@@ -70,13 +70,13 @@ class Rotator:
 
         if refs.position is None:
             index = tile.broadcast_columns(token * self.pairs) + pair
-            return gather(refs.cos, index).astype(jnp.float32), gather(refs.sin, index).astype(jnp.float32)
+            return tuple(gather(ref, index).astype(jnp.float32) for ref in refs.tables)
         position = of_token(refs.position)
         if refs.cos is not None:
             inside = (position >= 0) & (position < refs.cos.shape[0] // self.pairs)
             index = jnp.where(inside, position, 0) * self.pairs + pair
-            cos, sin = (gather(ref, index).astype(jnp.float32) for ref in (refs.cos, refs.sin))
-            return jnp.where(inside, cos, jnp.nan), sin
+            cos, *others = (gather(ref, index).astype(jnp.float32) for ref in refs.tables)
+            return jnp.where(inside, cos, jnp.nan), *others
         theta = angle(position, gather(refs.units, pair), gather(refs.radians.at[0], pair))
         if refs.remainder is not None:
             theta += of_token(refs.remainder) * gather(refs.radians.at[1], pair)

@@ -69,7 +69,7 @@ class Rotate(OpWithBackward):
         in_place = options.reuse_input and x.size // width % plans.MIN_ROWS_IN_PLACE == 0
         moved = 2 * pairs if in_place else width
         # Halves that are too short to load apart stay in one tile, and each element's partner is read again.
-        plain = not (options.interleaved or options.norm or in_place)
+        plain = not (options.interleaved or options.norm or in_place) and operands.angles.second_cos is None
         rereads = plain and plans.too_short_to_split(pairs, x.dtype) and x.size < 2**31
         edges = [] if rereads else plans.edges(moved, pairs, interleaved=options.interleaved)
 

@@ -41,19 +41,19 @@ def angle_axes(options: Options, operands: Any) -> Angles:
     return operands.angles.signature(operands.x, sections=options.sections is not None)
 
 
-def turn(options: Options, a: jax.Array, b: jax.Array, cos: jax.Array, sin: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Rotates the points (a, b)."""
-    if options.gain != 1:
-        cos, sin = cos * options.gain, sin * options.gain
+def turn(options: Options, a: jax.Array, b: jax.Array, *factors: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Rotates the points (a, b). `factors` are as `Angles.tables`. With four, `inverse` stands for the transpose."""
+    factors = factors if options.gain == 1 else tuple(each * options.gain for each in factors)
+    cos, sin, second_cos, second_sin = factors if len(factors) == 4 else factors * 2
     if options.inverse:
-        return a * cos + b * sin, b * cos - a * sin
-    return a * cos - b * sin, b * cos + a * sin
+        return a * cos + b * second_sin, b * second_cos - a * sin
+    return a * cos - b * sin, b * second_cos + a * second_sin
 
 
-def cos_sin(options: Options, angles: Angles) -> tuple[jax.Array, jax.Array]:
-    """Each token's cosines and sines: `(seq, pairs)` or `(..., seq, pairs)`."""
+def cos_sin(options: Options, angles: Angles) -> tuple[jax.Array, ...]:
+    """Each token's cosines and sines, in the order of `Angles.tables`: `(seq, pairs)` or `(..., seq, pairs)`."""
     if angles.position is None:
-        return angles.cos, angles.sin
+        return angles.tables
 
     def for_pairs(per_token: jax.Array) -> jax.Array:
         if not options.sections:
@@ -67,12 +67,11 @@ def cos_sin(options: Options, angles: Angles) -> tuple[jax.Array, jax.Array]:
         tokens = jax.typeof(angles.position).sharding
         sharding = tokens.update(spec=jax.P(*tokens.spec, None)) if tokens.mesh.explicit_axes else None
         # Widened before the lookup, so that a table's gradient is summed in float32.
-        tables = (jnp.asarray(table, precision.working(table.dtype)) for table in (angles.cos, angles.sin))
-        cos, sin = (
+        tables = (jnp.asarray(table, precision.working(table.dtype)) for table in angles.tables)
+        return tuple(
             jnp.where(inside, table.at[angles.position].get(mode="clip", out_sharding=sharding), jnp.nan)
             for table in tables
         )
-        return cos, sin
     units, fraction, frequency = (lax.broadcast_to_rank(x, position.ndim) for x in (angles.units, *angles.radians))
     theta = angle(position, units, fraction)
     if angles.remainder is not None:
@@ -91,11 +90,11 @@ def angle_cotangents(options: Options, operands: Operands, dy: jax.Array) -> Ang
         _, pullback = jax.vjp(lambda angles: rotate(options, operands._replace(angles=angles)), angles)
         return Angles(position=None, remainder=pullback(dy)[0].remainder)
     per_token = (each.astype(jnp.float32) for each in cos_sin(options, angles))
-    dcos, dsin = jax.vjp(functools.partial(_rotate, options, operands.x, operands.scale), *per_token)[1](dy)
+    cotangents = jax.vjp(functools.partial(_rotate, options, operands.x, operands.scale), *per_token)[1](dy)
     if angles.position is not None:
-        sums = _sum_by_position(jnp.concatenate([dcos, dsin], axis=-1), angles.position, len(angles.cos))
-        dcos, dsin = jnp.split(sums, 2, axis=-1)
-    return Angles(position=None, cos=dcos, sin=dsin)
+        sums = _sum_by_position(jnp.concatenate(cotangents, axis=-1), angles.position, len(angles.cos))
+        cotangents = jnp.split(sums, len(cotangents), axis=-1)
+    return Angles(position=None, **dict(zip(("cos", "sin", "second_cos", "second_sin"), cotangents, strict=False)))
 
 
 def _sum_by_position(values: jax.Array, positions: jax.Array, length: int) -> jax.Array:
@@ -119,21 +118,21 @@ def _sum_by_position(values: jax.Array, positions: jax.Array, length: int) -> ja
     return jnp.where((positions[last] == rows)[:, None], running[last], 0)
 
 
-def _rotate(options: Options, x: jax.Array, scale: jax.Array | None, cos: jax.Array, sin: jax.Array) -> jax.Array:
-    y = x.astype(precision.working(x.dtype, cos.dtype, sin.dtype, *([] if scale is None else [scale.dtype])))
+def _rotate(options: Options, x: jax.Array, scale: jax.Array | None, *factors: jax.Array) -> jax.Array:
+    y = x.astype(precision.working(*(each.dtype for each in jax.tree.leaves((x, factors, scale)))))
     if options.norm:
         norm = dataclasses.replace(options.norm, dtype=y.dtype)
         y = norm_reference.norm(norm, norm_reference.Operands(y, scale=scale)).y
-    return _turn_heads(options, y, cos, sin).astype(x.dtype)
+    return _turn_heads(options, y, *factors).astype(x.dtype)
 
 
-def _turn_heads(options: Options, x: jax.Array, cos: Any, sin: Any) -> jax.Array:
-    """Rotates every head of each token by that token's `cos` and `sin`, in x's dtype."""
-    pairs = cos.shape[-1]
-    cos, sin = (lax.broadcast_to_rank(each.astype(x.dtype)[..., None, :], x.ndim) for each in (cos, sin))
+def _turn_heads(options: Options, x: jax.Array, *factors: jax.Array) -> jax.Array:
+    """Rotates every head of each token by that token's cosines and sines, in x's dtype."""
+    pairs = factors[0].shape[-1]
+    factors = tuple(lax.broadcast_to_rank(each.astype(x.dtype)[..., None, :], x.ndim) for each in factors)
     if options.interleaved:
         a, b = jnp.unstack(x[..., : 2 * pairs].reshape(*x.shape[:-1], pairs, 2), axis=-1)
-        rotated = [jnp.stack(turn(options, a, b, cos, sin), axis=-1).reshape(*x.shape[:-1], 2 * pairs)]
+        rotated = [jnp.stack(turn(options, a, b, *factors), axis=-1).reshape(*x.shape[:-1], 2 * pairs)]
     else:
-        rotated = list(turn(options, x[..., :pairs], x[..., pairs : 2 * pairs], cos, sin))
+        rotated = list(turn(options, x[..., :pairs], x[..., pairs : 2 * pairs], *factors))
     return jnp.concatenate([*rotated, x[..., 2 * pairs :]], axis=-1)

@@ -55,7 +55,7 @@ class CrossEntropy(OpWithBackward):
         loss, logits, smooths = self.loss, operands.logits, bool(self.loss.label_smoothing)
 
         def formula(rows: Rows, x: jax.Array, bias: Any, first_class: Ref) -> dict[str, Any]:
-            x, _ = softcap.with_slope(x if bias is None else x + bias, loss.softcap, logits.dtype)
+            x, _ = softcap.preprocessed(x if bias is None else x + bias, loss, logits.dtype)
             classes = None if first_class is None else first_class[0] + rows.tile.column_index()
             largest = parts.largest(rows, loss.without_padding(x, classes, -jnp.inf))
             gaps = x - rows.tile.broadcast_columns(largest)
@@ -87,7 +87,7 @@ class CrossEntropy(OpWithBackward):
         picked = jnp.take_along_axis(operands.logits, column[..., None], -1, **fill)[..., 0].astype(jnp.float32)
         if operands.bias is not None:
             picked += operands.bias.at[column].get(**fill).astype(jnp.float32)
-        return softcap.with_slope(picked, self.loss.softcap, operands.logits.dtype)[0]
+        return softcap.preprocessed(picked, self.loss, operands.logits.dtype)[0]
 
     def merge(self, results: Statistics, over: Statistics) -> Statistics:
         if not over.largest:
@@ -134,28 +134,28 @@ class CrossEntropyBackward(Kernel):
         return self.loss.reuse_logits
 
     def reference(self, operands: BackwardOperands) -> jax.Array:
-        x = self.loss.capped(Operands(operands.logits, None, None, operands.bias).biased_logits())
+        x, slope = self.loss.preprocessed(Operands(operands.logits, None, None, operands.bias).biased_logits())
         classes = lax.broadcast_to_rank(operands.classes, x.ndim)
         per_row = jax.tree.map(lambda each: each[..., None], operands.per_row)
-        return _cotangent(self.loss, x, self.loss.slope(x), classes, per_row).astype(operands.logits.dtype)
+        return _cotangent(self.loss, x, slope, classes, per_row).astype(operands.logits.dtype)
 
     def launch(self, target: Target, operands: BackwardOperands) -> jax.Array:
         def formula(rows: Rows, x: jax.Array, bias: Any, first_class: Ref, per_row: PerRow) -> dict[str, Any]:
             per_row = jax.tree.map(lambda ref: rows.tile.broadcast_columns(rows.lookup(ref)), per_row)
-            x, slope = softcap.with_slope(x if bias is None else x + bias, self.loss.softcap, logits.dtype)
+            x, slope = softcap.preprocessed(x if bias is None else x + bias, self.loss, logits.dtype)
             return {"dx": _cotangent(self.loss, x, slope, first_class[0] + rows.tile.column_index(), per_row)}
 
         logits = operands.logits
         tables = {"first_class": operands.classes[:1], "per_row": jax.tree.map(jnp.ravel, operands.per_row)}
         inputs, name = Inputs({"x": logits}, {"bias": operands.bias}, tables), "cross_entropy_backward"
         outputs = Outputs({"dx": logits.dtype}, in_place_columns=logits.shape[-1] if self.in_place else None)
-        capped = self.loss.softcap is not None
+        capped = self.loss.softcap is not None or self.loss.clip is not None
         plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=True, capped=capped)
         return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]
 
 
-def _cotangent(loss: Loss, x: jax.Array, slope: jax.Array | None, classes: jax.Array, row: PerRow) -> jax.Array:
-    """Under a soft cap, x is the capped logits and `slope` the cap's derivative."""
+def _cotangent(loss: Loss, x: jax.Array, slope: Any, classes: jax.Array, row: PerRow) -> jax.Array:
+    """x is the preprocessed logits, and `slope` the derivative of the preprocessing."""
     result = jnp.exp(x - row.largest) * row.dtotal + jnp.where(classes == row.label, row.dpicked, 0.0)
     ignored = row.label == IGNORED  # Such a row gets zeros even if its logits are not finite.
     result = result if row.deach is None else result + row.deach

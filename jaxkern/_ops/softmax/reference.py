@@ -58,13 +58,17 @@ class Statistics(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
-    """Cross-entropy's static settings."""
+    """Cross-entropy's static settings. The logits get their bias, then `scale`, then `softcap`, then `clip`."""
 
     label_smoothing: float
     z_loss: float
     reuse_logits: bool = False
     softcap: float | None = None
     padding_from: int | None = None  # Columns from this one on hold zeros, and are no classes.
+    # Only `accelerate` sets these three.
+    scale: float = 1.0  # Positive.
+    clip: float | None = None  # The largest magnitude. It does not go with a bias.
+    clips_nan: bool = False  # Whether NaN becomes `-clip`.
 
     def __post_init__(self) -> None:
         for name in ("label_smoothing", "z_loss"):
@@ -77,7 +81,7 @@ class Loss:
 
     def statistics(self, operands: Operands) -> Statistics:
         labels, classes = operands.labels[..., None], lax.broadcast_to_rank(operands.classes, operands.logits.ndim)
-        x = self.capped(jnp.where(labels == IGNORED, 0, operands.biased_logits()))
+        x, _ = self.preprocessed(jnp.where(labels == IGNORED, 0, operands.biased_logits()))
         real = self.without_padding(x, classes, -jnp.inf)
         largest = lax.stop_gradient(jnp.max(real, axis=-1, initial=jnp.finfo(x.dtype).min))
         total = jnp.sum(jnp.exp(real - largest[..., None]), axis=-1)
@@ -90,12 +94,30 @@ class Loss:
         )
         return Statistics(largest, total, picked, gaps, terms)
 
-    def capped(self, x: jax.Array) -> jax.Array:
-        return x if self.softcap is None else self.softcap * jnp.tanh(x / self.softcap)
+    @property
+    def preprocesses(self) -> bool:
+        return self.scale != 1 or self.softcap is not None or self.clip is not None
+
+    def preprocessed(self, x: jax.Array) -> tuple[jax.Array, Any]:
+        """The biased logits after the scale, the soft cap and the clip, and the derivative of that."""
+        x = x if self.scale == 1 else x * self.scale
+        x = x if self.softcap is None else self.softcap * jnp.tanh(x / self.softcap)
+        return self.clipped(x, self.slope(x))
 
     def slope(self, capped: jax.Array) -> Any:
-        """The soft cap's derivative, given its result."""
-        return 1.0 if self.softcap is None else 1 - jnp.square(capped / self.softcap)
+        """The derivative of the scale and the soft cap, given their result."""
+        return self.scale if self.softcap is None else (1 - jnp.square(capped / self.softcap)) * self.scale
+
+    def clipped(self, x: jax.Array, slope: Any) -> tuple[jax.Array, Any]:
+        """x after the clip, and `slope` times its derivative. That is a half at the bounds, as `jnp.clip`'s is."""
+        if self.clip is None:
+            return x, slope
+        at_bound = jnp.where(jnp.abs(x) == self.clip, jnp.float32(0.5), jnp.float32(0))
+        slope = jnp.where(jnp.abs(x) < self.clip, jnp.float32(1), at_bound) * slope
+        return jnp.minimum(jnp.maximum(self.without_nan(x), -self.clip), self.clip), slope
+
+    def without_nan(self, x: jax.Array) -> jax.Array:
+        return jnp.where(x != x, -jnp.inf, x) if self.clips_nan else x
 
     def without_padding(self, x: jax.Array, classes: Any, fill: float) -> jax.Array:
         return x if self.padding_from is None else jnp.where(classes < self.padding_from, x, fill)

@@ -10,7 +10,10 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
+
+from jaxkern._ops.softmax.reference import Loss
 
 _LOG2_E = math.log2(math.e)
 _SMALL_CAP = 64  # Up to here, that error is under 2e-5, far below what rounding a logit to 16 bits has cost.
@@ -18,10 +21,16 @@ _MAX_EXPONENT = 120.0  # tanh is long since 1 there, and the reciprocal of 2 ** 
 _RECIPROCAL_BITS = 0x7EF311C7  # Less a float's bits, these are its reciprocal's to within 5%.
 
 
-def with_slope(x: jax.Array, cap: float | None, stored_as: Any) -> tuple[jax.Array, jax.Array | None]:
-    """The capped x and its derivative, or x and None. x is float32, and was loaded from dtype `stored_as`."""
-    if cap is None:
+def preprocessed(x: jax.Array, loss: Loss, stored_as: np.dtype) -> tuple[jax.Array, Any]:
+    """`Loss.preprocessed`, or x and None if that does nothing. x is float32, and was loaded from dtype `stored_as`."""
+    if not loss.preprocesses:
         return x, None
+    x = x if loss.scale == 1 else x * loss.scale
+    x, slope = (x, 1.0) if loss.softcap is None else _with_slope(x, loss.softcap, stored_as)
+    return loss.clipped(x, slope if loss.scale == 1 else slope * loss.scale)
+
+
+def _with_slope(x: jax.Array, cap: float, stored_as: np.dtype) -> tuple[jax.Array, jax.Array]:
     e = jnp.exp2(jnp.minimum(x * (2 * _LOG2_E / cap), _MAX_EXPONENT))
     reciprocal = _reciprocal(1 + e)
     capped = cap - (2 * cap) * reciprocal
@@ -33,17 +42,18 @@ def with_slope(x: jax.Array, cap: float | None, stored_as: Any) -> tuple[jax.Arr
 
 
 def exponential(
-    x: jax.Array, cap: float, shift: jax.Array, reciprocal: Callable[[jax.Array], jax.Array]
-) -> tuple[jax.Array, jax.Array]:
-    """`exp(capped x - shift)` and the cap's derivative, for the epilogue of a bfloat16 matmul.
+    x: jax.Array, loss: Loss, shift: jax.Array, reciprocal: Callable[[jax.Array], jax.Array]
+) -> tuple[jax.Array, Any]:
+    """`exp(preprocessed x - shift)` and the preprocessing's derivative, for the epilogue of a bfloat16 matmul.
 
     That has no memory traffic to hide behind, so every constant is folded into one multiply-add.
     """
-    if cap > _SMALL_CAP:
-        capped, slope = with_slope(x, cap, x.dtype)
-        return jnp.exp(capped - shift), slope  # type: ignore[return-value]
-    r = reciprocal(1 + jnp.exp2(x * (2 * _LOG2_E / cap)))
-    return jnp.exp2((cap - shift) * _LOG2_E - r * (2 * cap * _LOG2_E)), 4 * (r - r * r)
+    cap, scale = loss.softcap, loss.scale
+    if cap is None or cap > _SMALL_CAP:
+        x, slope = preprocessed(x, loss, x.dtype)
+        return jnp.exp(x - shift), slope
+    r = reciprocal(1 + jnp.exp2(x * (2 * _LOG2_E * scale / cap)))
+    return jnp.exp2((cap - shift) * _LOG2_E - r * (2 * cap * _LOG2_E)), (4 * scale) * (r - r * r)
 
 
 def _reciprocal(x: jax.Array) -> jax.Array:

@@ -1,0 +1,198 @@
+"""The values and nodes of a `Graph`, and the kinds of node."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax.extend.core import JaxprEqn
+from jax.extend.source_info_util import SourceInfo
+
+from jaxkern._core.notes import Note
+from jaxkern._core.primitive import Call
+
+# A trip through a narrower dtype is more than rounding, and float64 asks for more precision than a kernel has.
+FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
+# These keep the elements and their order, if they keep the size.
+RESHAPES = frozenset({"reshape", "squeeze", "broadcast_in_dim", "copy", "pvary", "identity"})
+LAYOUTS = RESHAPES | {"transpose", "slice", "split", "unstack", "concatenate"}  # These only move elements.
+ELEMENTWISE = frozenset(
+    {"add", "sub", "mul", "div", "neg", "abs", "max", "min", "square", "integer_pow", "pow", "sqrt", "rsqrt", "exp"}
+    | {"log", "log1p", "expm1", "exp2", "tanh", "logistic", "erf", "erfc", "sin", "cos", "select_n", "clamp"}
+    | {"eq", "ne", "lt", "le", "gt", "ge", "convert_element_type", "copy", "pvary", "identity", "stop_gradient"}
+)
+CURVES = frozenset({"tanh", "logistic", "erf", "erfc"})  # What smooth activations are made of.
+MATMULS = frozenset({"dot_general", "ragged_dot_general"})
+# These need each operand in a buffer of its own: our ops, cuDNN's attention and checkpoints.
+OPAQUE = frozenset({"op", "custom_vjp_call", "remat2"})
+
+
+class Mismatch(Exception):
+    """Ends the reading of a piece of the program, or the tracing of its replacement. The message tells the user why."""
+
+
+class Facts(NamedTuple):
+    """What is known about an input of a jaxpr, from the program around it."""
+
+    constant: float | tuple[float, ...] | None = None  # What every element equals, or a short vector of whole numbers.
+    interleaved: bool | None = None  # Whether the last axis repeats each entry (True), or its first half (False).
+    split: bool = False  # Whether the last axis is split over devices.
+    donated: bool | None = None  # Only for an argument of the outermost jit.
+
+
+class Mark(NamedTuple):
+    """A `with_sharding_constraint` or a `checkpoint_name` of a value."""
+
+    eqn: JaxprEqn
+    source: SourceInfo
+    sharding: jax.NamedSharding | None  # Of a constraint that may move to another array.
+    pinned: str | None  # Why the program needs this very array, if it does.
+
+
+@dataclasses.dataclass(eq=False)
+class Value:
+    aval: Any
+    node: "Node | None" = None
+    constant: Any = None  # The array, if it is known. A scalar stands for an array that is the same everywhere.
+    closed_over: object = None  # What the jaxpr closes over, if that is a Ref or anything else that rules may not read.
+    facts: Facts = dataclasses.field(default=Facts())
+    users: "dict[Node, None]" = dataclasses.field(default_factory=dict)  # An ordered set.
+    marks: list[Mark] = dataclasses.field(default_factory=list)
+    notes: list[Note] = dataclasses.field(default_factory=list)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return getattr(self.aval, "shape", ())  # A token has none.
+
+    @property
+    def size(self) -> int:
+        return getattr(self.aval, "size", 0)
+
+    @property
+    def dtype(self) -> Any:
+        return getattr(self.aval, "dtype", None)
+
+    @property
+    def pinned(self) -> str | None:
+        return next((mark.pinned for mark in self.marks if mark.pinned), None)
+
+    @property
+    def sharding(self) -> jax.NamedSharding | None:
+        """That of its last constraint."""
+        return next((mark.sharding for mark in reversed(self.marks) if mark.sharding), None)
+
+    def made_by(self, *names: str) -> "Node | None":
+        return self.node if self.node and self.node.name in names else None
+
+
+@dataclasses.dataclass(eq=False)
+class Node:
+    """An equation. Its own variables mean nothing here: `inputs` and `outputs` take their place.
+
+    Attributes:
+        name: The primitive's. Or "op" for a call of one of our ops, "inside_op" for their other equations, "remat2" for
+            either of JAX's checkpoints, "identity" for a node that gives its operand, or "end".
+        position: No lower than that of any node that it depends on.
+        skipped: Whether `skip` names the op that it is part of.
+        previous_effect, next_effect: The nodes with effects form a chain, in the program's order.
+    """
+
+    eqn: JaxprEqn
+    name: str
+    source: SourceInfo
+    inputs: list[Value]
+    position: int
+    outputs: list[Value] = dataclasses.field(default_factory=list)
+    call: Call | Any = None  # For an op.
+    live: bool = True
+    skipped: bool = False
+    previous_effect: "Node | None" = None
+    next_effect: "Node | None" = None
+
+    @property
+    def predecessors(self) -> "list[Node]":
+        """The nodes that must run directly before it."""
+        return [node for node in (*(x.node for x in self.inputs), self.previous_effect) if node]
+
+    @property
+    def successors(self) -> "list[Node]":
+        return [node for node in (*(user for x in self.outputs for user in x.users), self.next_effect) if node]
+
+    @property
+    def params(self) -> dict[str, Any]:
+        return self.eqn.params if self.eqn and self.name != "identity" else {}
+
+    @property
+    def output(self) -> Value:
+        return self.outputs[0]
+
+    @property
+    def has_effects(self) -> bool:
+        return bool(self.eqn.effects) and not self.call  # An op's only effects are the interpreter's.
+
+    def op[T](self, kind: type[T]) -> T | None:
+        """The op that it calls, if that is of this class."""
+        return self.call.kernel if self.call and isinstance(self.call.kernel, kind) else None
+
+    @property
+    def operands(self) -> Any:
+        """Of an op: its named tuple, with values in the place of arrays."""
+        return self.call.operand_tree.unflatten(self.inputs)
+
+    @property
+    def results(self) -> Any:
+        return self.call.result_tree.unflatten(self.outputs)
+
+
+def is_cast(node: Node) -> bool:
+    return node.name == "convert_element_type" and all(x.dtype in FLOATS for x in (node.inputs[0], node.output))
+
+
+def is_narrowing(node: Node | None) -> bool:
+    """Whether it is a cast that rounds."""
+    if node is None or not is_cast(node):
+        return False
+    return jnp.promote_types(node.inputs[0].dtype, node.output.dtype) != node.output.dtype
+
+
+def is_reshape(node: Node) -> bool:
+    if node.name not in RESHAPES or (node.params.get("dimensions") and node.name == "reshape"):
+        return False
+    order = tuple(node.params.get("broadcast_dimensions", ()))
+    return node.inputs[0].size == node.output.size and order == tuple(sorted(order))
+
+
+def is_row_reshape(node: Node) -> bool:
+    """Whether it regroups the rows, and keeps each of them."""
+    return is_reshape(node) and node.inputs[0].shape[-1:] == node.output.shape[-1:]
+
+
+def is_view(node: Node) -> bool:
+    """Whether it gives the same elements in the same order, up to rounding."""
+    return is_cast(node) or is_reshape(node)
+
+
+def is_row_view(node: Node) -> bool:
+    return is_cast(node) or is_row_reshape(node)
+
+
+def moves_rows(node: Node) -> bool:
+    """Whether it is a transpose that keeps the last axis."""
+    return node.name == "transpose" and node.params["permutation"][-1] == len(node.output.shape) - 1
+
+
+def is_row_product(node: Node) -> bool:
+    """Whether it is a `dot_general` that multiplies two arrays of one shape, and sums along the last axis."""
+    if node.name != "dot_general":
+        return False
+    (a, b), last = node.inputs, len(node.inputs[0].shape) - 1
+    contracted, batch = node.params["dimension_numbers"]
+    return a.shape == b.shape and [*map(tuple, (*contracted, *batch))] == [(last,)] * 2 + [tuple(range(last))] * 2
+
+
+def is_matmul(node: Node) -> bool:
+    return node.name in MATMULS and not is_row_product(node)
+
+
+def long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return tuple(axis for axis, size in enumerate(shape) if size != 1)

@@ -1,0 +1,47 @@
+"""Every rule, in the order in which they run. Within a phase, a comment says what a rule needs of those before it."""
+
+from typing import Any
+
+from jaxkern._rewrite.rules import (
+    gate,
+    linear_loss,
+    logits,
+    loss,
+    misses,
+    mlp,
+    modulation,
+    norm,
+    norm_rope,
+    recompute_activation,
+    residual,
+    rope,
+    separate_matmuls,
+    skip_connection,
+    split_matmul,
+    stacked_gradients,
+    wide_softmax,
+)
+from jaxkern._rewrite.rules.rule import Rule
+
+RULES: tuple[Rule[Any], ...] = (
+    norm.RULE,
+    loss.RULE,
+    mlp.RULE,
+    split_matmul.RULE,  # It pays where a part feeds a kernel, such as a head norm.
+    rope.RULE,  # It pays after a head norm, or on a matmul's own result.
+    modulation.RULE,
+    residual.RULE,
+    gate.RULE,  # It is on the branch that a residual add takes.
+    norm_rope.RULE,  # It takes a norm that has no residual add.
+    skip_connection.RULE,  # It is for the norms that are still plain.
+    linear_loss.RULE,
+    logits.RULE,  # It is for the losses whose matmul stays.
+    misses.ATTENTION,
+    misses.VOCABULARY,  # It passes over a softmax that is attention's.
+    misses.RAGGED_DOT,
+    misses.ADAM,
+    recompute_activation.RULE,
+    separate_matmuls.RULE,  # It pays where a matmul feeds a checkpoint, such as that of an activation.
+    stacked_gradients.RULE,
+    wide_softmax.RULE,  # It acts only if something else has changed.
+)
