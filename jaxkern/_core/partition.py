@@ -18,7 +18,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 
 from jaxkern._core import digest
-from jaxkern._core.signature import Axes, Names, Placement, Signature, mesh_axes, spec, splittable
+from jaxkern._core.signature import Axes, Names, Placement, Signature, is_whole, mesh_axes, spec, splittable
 
 
 def launch_on_shards(call: Any, arrays: Sequence[jax.Array], platform: str, devices: int) -> list[jax.Array]:
@@ -204,8 +204,12 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: 
         if mesh.empty:  # The program names no mesh, so there are no axes to run over: use whole arrays.
             mesh = Mesh(np.array(list(operands[0].sharding.device_set)), ("all",))
         else:
-            specs, shapes = zip(*((x.sharding.spec, x.shape) for x in operands), strict=True)
-            placement = splittable(axes.place(specs, shapes, mesh.shape))
+            # An axis that is gathered anyway must not keep its mesh axes from one that could stay split.
+            pairs = (
+                zip(names, x.sharding.spec, strict=False) for names, x in zip(axes.operands, operands, strict=True)
+            )
+            specs = [jax.P(*(None if is_whole(name) else entry for name, entry in each)) for each in pairs]
+            placement = splittable(axes.place(specs, [x.shape for x in operands], mesh.shape))
         results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
         inputs = tuple(NamedSharding(mesh, spec(placement, names)) for names in axes.operands)
 

@@ -15,6 +15,7 @@ from jaxkern._gpu import card, inline
 from jaxkern._ops.norm.kernels import Norm
 from jaxkern._ops.norm.reference import Operands, Options
 from tests.contract.ops import OPS, every_op
+from tests.rewrite.test_spellings import by_matrices, clipped, normalised, xent
 from tests.support import BF16, F16, F32, has_fused_product, is_float
 
 pytestmark = pytest.mark.ptxas
@@ -117,3 +118,23 @@ def test_too_much_shared_memory_fails(assemble, monkeypatch):
 def test_heavy_spills_fail(assemble):
     with pytest.raises(AssertionError, match="spills"):
         assemble(functools.partial(norm_with, Plan(4, 128, rows_per_thread=4)), ROWS)
+
+
+@pytest.mark.parametrize("width", [1024, 2048])
+@pytest.mark.parametrize("change", [lambda y: y / 0.9, lambda y: clipped(y / 0.9)], ids=["scaled", "clipped"])
+@pytest.mark.parametrize("returned", [False, True])
+def test_the_losses_that_only_accelerate_places(assemble, width, change, returned):
+    def loss(x, head, labels):
+        logits = x @ head
+        return xent(change(F32(logits)), labels).mean(), logits if returned else None
+
+    shapes = [((4096, width), BF16), ((width, 32768), BF16), ((4096,), np.int32)]
+    assemble(jax.grad(jk.accelerate(loss), (0, 1), has_aux=True), *(jax.ShapeDtypeStruct(*each) for each in shapes))
+
+
+def test_a_head_norm_with_a_matrix_for_each_pair(assemble):
+    def f(x, scale, matrices):
+        return F32(by_matrices(normalised(x) * scale, matrices)).sum()
+
+    shapes = [((4, 1024, 8, 128), BF16), ((128,), BF16), ((1024, 1, 64, 2, 2), F32)]
+    assemble(jax.value_and_grad(jk.accelerate(f), (0, 1)), *(jax.ShapeDtypeStruct(*each) for each in shapes))

@@ -43,14 +43,14 @@ def test_each_entry_has_the_users_line_and_a_count_for_the_forward_pass():
 
     report = jk.explain(jax.grad(jk.accelerate(loss)), jax.ShapeDtypeStruct(X.shape, BF16))
     assert [(entry.op, entry.kernel, entry.count, entry.source) for entry in report.entries] == [
+        ("softmax", False, 5, line_of(layer, 2)),
         ("rms_norm", True, 2, line_of(norm)),
         ("layer_norm", True, 5, line_of(layer)),
-        ("softmax", False, 5, line_of(layer, 2)),
         ("rms_norm", True, 5, line_of(layer, 2)),
     ]
-    assert ["placed by accelerate" in entry.reason for entry in report.entries] == [True, False, False, True]
-    assert 'backend "xla"' in report.entries[2].reason
-    assert str(report).splitlines()[2].split()[:3] == ["rms_norm", "2", "yes"]
+    assert ["placed by accelerate" in entry.reason for entry in report.entries] == [False, True, False, True]
+    assert 'backend "xla"' in report.entries[0].reason
+    assert str(report).splitlines()[3].split()[:3] == ["rms_norm", "2", "yes"]
 
 
 def test_plain_jnp_outside_accelerate_is_listed():

@@ -164,11 +164,11 @@ def test_logits_that_are_read_again_are_neither_padded_nor_overwritten():
     assert_accelerates(head, *args, finds=LOSS)
 
 
-def test_only_the_right_cap_is_moved():
+def test_any_multiple_of_a_tanh_is_a_cap_after_a_factor():
     def loss(x, labels):
         return stock(3 * jnp.tanh(x / 2), labels)
 
-    assert "cap" not in changes(jk.accelerate(loss), LOGITS, LABELS)
+    assert "soft cap of 3 moved into the loss | factor of 1.5" in changes(jk.accelerate(loss), LOGITS, LABELS)
     assert_accelerates(loss, LOGITS, LABELS, finds=LOSS)
 
 

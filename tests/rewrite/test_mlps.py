@@ -141,9 +141,9 @@ def with_dropout(x, gate, up, down):
     ("mlp", "because"),
     [
         (with_dropout, "has dropout"),
-        (with_hidden, "also used elsewhere"),
-        (with_gate, "also used elsewhere"),
-        (lambda x, gate, up, down: (jax.nn.silu(x @ gate) * (x[::-1] @ up)) @ down, "not products of the same array"),
+        (with_hidden, "also returned"),
+        (with_gate, "also returned"),
+        (lambda x, gate, up, down: (jax.nn.silu(x @ gate) * (x[::-1] @ up)) @ down, "not matmuls of the same array"),
         (lambda *args: gated(jax.nn.silu)(*map(F32, args)), "x is float32"),
         (
             lambda x, gate, up, down: jnp.dot(jax.nn.gelu(x @ up), down, preferred_element_type=F32),

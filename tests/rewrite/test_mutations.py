@@ -8,6 +8,7 @@ import numpy as np
 import optax
 import pytest
 from jax import lax
+from jax.ad_checkpoint import checkpoint_name
 from jax.extend.core import jaxpr_as_fun
 
 import jaxkern as jk
@@ -45,6 +46,8 @@ class Mutator:
             lambda x: x.astype(jnp.float8_e4m3fn).astype(x.dtype),
             lambda x: x * np.linspace(1, 2, N, dtype=np.float32),
             lambda x: x + np.linspace(0, 1, N, dtype=np.float32)[:, None],
+            lambda x: checkpoint_name(x, "name"),
+            lambda x: jnp.einsum("...k,k->...k", x, np.linspace(1, 2, x.shape[-1]).astype(x.dtype)),
             lambda x: self.also_returned.append(x) or x,
         )(x)
 
@@ -119,9 +122,59 @@ def mlp(m, x, other, scale):
     return jnp.einsum(m.pick("btf,fd->btd", "btf,df->btd", "bft,fd->btd", "btf,fd->dbt"), hidden, down)
 
 
+def named_axes_norm(m, x, other, scale):
+    root = m(lax.rsqrt(m(jnp.mean(m(x * x), m.pick(-1, 0))) + 0.1))
+    spread = m(jnp.broadcast_to(root, x.shape)).transpose(m.pick((1, 2, 0), (2, 1, 0), (0, 1, 2), (1, 0, 2)))
+    return jnp.einsum(m.pick("btk,k->btk", "btk,t->btk", "btk,k->tbk", "btk,k->bkt"), m(x * m(spread)), m(scale))
+
+
+def rolled_rope(m, x, other, scale):
+    is_odd = jnp.tile(jnp.arange(N) % m.pick(2, 4) > 0, (N, N, 1))
+    partner = m(lax.select(m.pick(is_odd, ~is_odd, is_odd.T), jnp.roll(x, m.pick(1, 2), -1), m(jnp.roll(x, -1, -1))))
+    angles = m(jnp.repeat(other[:1, :, :4], 2, -1))
+    signs = jnp.tile(jnp.array(m.pick([-1, 1], [1, 1], [-1, 2], [1, -1])), N // 2)
+    return m(x * jnp.cos(angles)) + m(m(partner * jnp.sin(angles)) * signs)
+
+
+def matrix_rope(m, x, other, scale):
+    pairs, matrices = m(m(x).reshape(N, N, 4, 1, 2)), m(other[:, :2].reshape(N, 4, 2, 2))
+    first, second = (m(matrices[..., m.pick(i, 1 - i)] * pairs[..., m.pick(i, 1 - i)]) for i in range(2))
+    return m(m.pick(jnp.add, jnp.subtract)(first, second)).reshape(x.shape)
+
+
+def stacked_mlp(m, x, other, scale):
+    x, matrices, down = (each.astype(BF16) for each in (x, other[:2] / 3, other[2] / 3))
+    equation = m.pick("btd,ndf->btnf", "btd,nfd->btnf", "btd,ndf->tbnf", "bdt,ndf->btnf", "btd,ndf->bfnt")
+    both = m(m(other[3, :2].astype(BF16)) + m(jnp.einsum(equation, x, matrices)))
+    return m(m(jax.nn.gelu(m(both[:, :, m.pick(0, 1)]))) * m(both[:: m.pick(1, -1), :, m.pick(1, 0)])) @ down
+
+
+def clipped_loss(m, x, other, scale):
+    logits = m(m(x.astype(BF16) @ (other[0] / 3).astype(BF16)).astype(jnp.float32))
+    scaled = m(m(logits[m.pick(np.s_[:, 5:], np.s_[5:], np.s_[:, ::3])]) / m.pick(0.5, -0.5, 3))
+    bounded = m(jnp.clip(m(scaled), m.pick(-1e9, -1.1), m.pick(1e9, 1.1)))
+    clipped = m(jnp.where(jnp.isnan(m.pick(scaled, scaled[::-1])), m.pick(-1e9, 0.0), bounded))
+    return optax.softmax_cross_entropy_with_integer_labels(clipped, LABELS[:, 5:] % N)
+
+
 def stepwise(f):
     """Traces `f` as jit does, and runs it a primitive at a time. All mutants then share what XLA has compiled."""
     return lambda *args: list(map(jnp.asarray, jaxpr_as_fun(jax.make_jaxpr(f)(*args))(*jax.tree.leaves(args))))
+
+
+IN_BFLOAT16 = tied, mlp, stacked_mlp, clipped_loss
+IN_FLOAT32 = (
+    rms_norm,
+    layer_norm,
+    adaln,
+    named_axes_norm,
+    loss,
+    sliced_loss,
+    rope,
+    written_rope,
+    rolled_rope,
+    matrix_rope,
+)
 
 
 def check(pattern, seed, rate):
@@ -137,13 +190,15 @@ def check(pattern, seed, rate):
     except (IndexError, TypeError, ValueError):  # The changes left shapes that do not fit.
         return False
     got, want = both(f, *args, jit=stepwise)
-    assert_agree(got, want, 1.6e-2 if pattern in (tied, mlp) else 2e-5)  # Those two compute in bfloat16.
+    assert_agree(got, want, 1.6e-2 if pattern in IN_BFLOAT16 else 2e-5)
     if pattern is adaln:  # Its norm is found even where the gate or the modulation is not.
         return not passes_outside(f, *args)
+    if pattern is clipped_loss:  # Its plain loss is found whatever comes before it.
+        return "linear_cross_entropy" in kernels(jk.accelerate(f), *args)
     return "tied" in changes(jk.accelerate(f), *args) if pattern is tied else bool(kernels(jk.accelerate(f), *args))
 
 
-@pytest.mark.parametrize("pattern", [rms_norm, layer_norm, adaln, loss, sliced_loss, rope, written_rope, tied, mlp])
+@pytest.mark.parametrize("pattern", [*IN_FLOAT32, *IN_BFLOAT16])
 @pytest.mark.slow
 def test_mutants_keep_their_meaning(pattern):
     assert check(pattern, 0, rate=0)

@@ -70,7 +70,7 @@ def test_products_of_one_array_are_kept_apart_and_a_scan_saves_it_once():
         return sum(x.shape == (3, *X.shape) for x in jax.tree.leaves(pullback))
 
     args = X, GATE, UP, DOWN / 8
-    assert "2 products of one array kept apart" in changes(jk.accelerate(stack), *args)
+    assert "2 matmuls of one array kept apart" in changes(jk.accelerate(stack), *args)
     assert_accelerates(stack, *args, finds={})
     assert saved_inputs(jk.accelerate(stack)) == saved_inputs(stack)
 

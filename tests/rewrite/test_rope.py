@@ -147,9 +147,9 @@ def leaks(x):
 
 
 NEAR_MISSES = {
-    "share a cosine": lambda x: rotate_half(x, join(ANGLES, 2 * ANGLES)),
-    "not seen to share": lambda x: rotate_half(x, join(*[x[0, :, :1, :16]] * 2).astype(jnp.float8_e4m3fn).astype(F32)),
-    "and a sine": wrong_sign,
+    "neither neighbours nor halves": lambda x: x * jnp.cos(join(ANGLES, ANGLES)) + jnp.roll(x, 3, -1) * SCALE,
+    "cannot be followed": lambda x: join(jnp.tanh(x[..., :16]), x[..., 16:] * jnp.cos(ANGLES)),
+    "factors of its own": lambda x: rotate_half(x, jnp.sin(x)),
     "also returned": leaks,
     "XLA fuses it": lambda x: halves(jnp.tanh(x), ANGLES),
 }
@@ -158,6 +158,18 @@ NEAR_MISSES = {
 @pytest.mark.parametrize("reason", NEAR_MISSES)
 def test_a_near_miss_is_left_and_explained(reason):
     assert_left_alone(NEAR_MISSES[reason], X, because=reason)
+
+
+@pytest.mark.parametrize(
+    "f",
+    [
+        lambda x: rotate_half(x, join(ANGLES, 2 * ANGLES)),
+        lambda x: rotate_half(x, join(*[x[0, :, :1, :16]] * 2).astype(jnp.float8_e4m3fn).astype(F32)),
+        wrong_sign,
+    ],
+)
+def test_a_pair_that_shares_no_cosine_and_sine_gets_four_tables(f):
+    assert_accelerates(f, X, finds=ROPE)
 
 
 def partly(x):
@@ -209,7 +221,7 @@ def test_a_carried_table_is_not_assumed_to_repeat():
 
         return lax.scan(step, (x, join(angles, angles)), length=2)[0][0]
 
-    assert not kernels(jk.accelerate(stack), X, ANGLES)
+    assert_accelerates(stack, X, ANGLES, finds={"apply_rope": 2})
 
 
 @pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])

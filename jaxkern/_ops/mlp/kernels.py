@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._core import dot
+from jaxkern._core import dot, partition
 from jaxkern._core.backend import Backend
 from jaxkern._core.op import Composite, Kernel
 from jaxkern._core.signature import Signature
@@ -77,7 +77,9 @@ class Mlp(Composite):
         dproducts = self._constrained(dproducts)
         dxs = [dot.project(*pair, transposed=not options.transposed) for pair in zip(dproducts, matrices, strict=True)]
         # XLA would merge products that share x, and copy their other operands side by side to do so.
-        pairs = zip(lax.optimization_barrier((x,) * len(matrices)), dproducts, strict=True)
+        # On several devices, each alias of x might be gathered by itself.
+        xs = (x,) * len(matrices)
+        pairs = zip(xs if partition.device_count(x) > 1 else lax.optimization_barrier(xs), dproducts, strict=True)
         return Operands(
             x=functools.reduce(lax.add, dxs),
             matrices=tuple(dot.matrix_cotangent(*pair, transposed=options.transposed, dtype=x.dtype) for pair in pairs),

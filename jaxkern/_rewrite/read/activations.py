@@ -16,7 +16,7 @@ from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_row_view
 from jaxkern._rewrite.read.polynomial import Polynomial, polynomial
 
 _MAX_TERMS = 16
-_OTHER = "its activation is none of jax.nn's silu, gelu and relu, nor a squared relu"
+_OTHER = "it has another activation, or more than an activation and a gate"
 _CONSTANTS = (
     TANH_LINEAR,
     2 * TANH_LINEAR,

@@ -5,6 +5,7 @@ from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._rewrite.graph import sources, walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import CURVES, ELEMENTWISE, LAYOUTS, Node, Value, is_matmul, is_row_product, is_view
+from jaxkern._rewrite.rules import ragged_blocks
 from jaxkern._rewrite.rules.loss import is_logsumexp
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule
 
@@ -33,10 +34,9 @@ def activation_before(hidden: Value) -> list[Node]:
 
 
 def _is_pointwise(node: Node) -> bool:
-    is_call = node.name in _CALLS and len(node.inputs) == len(node.outputs) == 1
-    return node.name in ELEMENTWISE | LAYOUTS | {"pad", "rev"} or (
-        is_call and node.inputs[0].shape == node.output.shape
-    )
+    if node.name in _CALLS:
+        return len(node.outputs) == 1 and {x.shape for x in node.inputs} - {()} == {node.output.shape}
+    return node.name in ELEMENTWISE | LAYOUTS | {"pad", "rev"}
 
 
 def _is_softmax(node: Node) -> bool:
@@ -113,16 +113,18 @@ def _is_statistic(node: Node) -> bool:
 
 
 def _ragged_dot(graph: Graph, node: Node) -> Refusal:
-    groups = node.inputs[2].shape[-1]
-    reason = (
-        f"XLA makes a masked matmul of all rows for each of the {groups} groups, and jaxkern has no kernel for it; "
-        "a batched einsum over groups of a fixed capacity runs on cuBLAS"
-    )
-    return Refusal("ragged_dot", reason, node.output.size * groups)
+    groups, found = node.inputs[2].shape[-1], ragged_blocks.match(graph, node)
+    why = ragged_blocks.drawback(found) if found else "only rows in groups, by one matrix each, run in blocks"
+    why = why if graph.context.skip.isdisjoint({"ragged_dot", ragged_blocks.RULE.name}) else "skip names it"
+    if not why:
+        reason = "accelerate runs it on cuBLAS in padded blocks, at up to twice the FLOPs"
+        return Refusal("ragged_dot", f"jaxkern has no kernel for it; {reason}", 2 * node.output.size)
+    reason = f"XLA makes a masked matmul of all rows for each of {groups} groups ({why})"
+    return Refusal("ragged_dot", f"jaxkern has no kernel for it, and {reason}", groups * node.output.size)
 
 
 def _adam(graph: Graph, node: Node) -> Refusal | None:
-    if not sources.is_within(node.source, "optax", "scale_by_adam."):
+    if not sources.is_within(node.eqn.source_info, "optax", "scale_by_adam."):
         return None
     return Refusal("adam", PLAIN_ADAM)
 

@@ -19,6 +19,8 @@ from jaxkern._rewrite.read.contraction import Contraction, Operands, Part
 from jaxkern._rewrite.rules import misses
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule, kernel
 
+_WAY_OUT = "the kernels take silu, gelu, relu or its square, directly between the matmuls"
+
 
 class Match(NamedTuple):
     activation: str
@@ -44,7 +46,7 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
                     if _drops(hidden)
                     else mismatch
                 )
-                refusal = refusal or Refusal(_name(len(inputs)), str(why), hidden.size)
+                refusal = refusal or Refusal(_name(len(inputs)), down.obstacle() or f"{why}; {_WAY_OUT}", hidden.size)
             continue
         parts: list[Part] = list(filter(None, map(part_of, found.inputs)))
         if reason := _obstacle(graph, parts, down) or _leak(found, parts, down):

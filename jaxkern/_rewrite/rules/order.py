@@ -12,6 +12,7 @@ from jaxkern._rewrite.rules import (
     modulation,
     norm,
     norm_rope,
+    ragged_blocks,
     recompute_activation,
     residual,
     rope,
@@ -43,5 +44,6 @@ RULES: tuple[Rule[Any], ...] = (
     recompute_activation.RULE,
     separate_matmuls.RULE,  # It pays where a matmul feeds a checkpoint, such as that of an activation.
     stacked_gradients.RULE,
+    ragged_blocks.RULE,
     wide_softmax.RULE,  # It acts only if something else has changed.
 )

@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._core.partition import device_count
 from jaxkern._rewrite.graph import walks
 from jaxkern._rewrite.graph.evaluate import rebind
 from jaxkern._rewrite.graph.graph import Graph
@@ -33,6 +34,11 @@ def match(graph: Graph, node: Node) -> Match | None:
     if len(dots) < 2 or node is not dots[0] or not any(walks.feeds(dot.output, OPAQUE | CURVES) for dot in dots):
         return None
     return Match(shared, dots, bool(graph.context.policies))
+
+
+def drawback(found: Match) -> str | None:
+    operands = [x.aval for dot in found.dots for x in dot.inputs]
+    return "on several devices, each matmul might gather the array anew" if device_count(operands) > 1 else None
 
 
 def build(found: Match) -> Replacement:
@@ -61,4 +67,4 @@ def _aliases_jvp(count: int, primals: Arrays, tangents: Arrays) -> tuple[Arrays,
     return _aliases(primals[0], count), tuple(chain)
 
 
-RULE: Rule[Match] = Rule("separate_matmuls", Phase.TUNE, ("dot_general",), match, build)
+RULE: Rule[Match] = Rule("separate_matmuls", Phase.TUNE, ("dot_general",), match, build, drawback)

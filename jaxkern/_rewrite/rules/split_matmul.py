@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import jax
 
+from jaxkern._core.partition import device_count
 from jaxkern._rewrite.graph import walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import OPAQUE, Node, Value
@@ -37,7 +38,7 @@ def match(graph: Graph, node: Node) -> Match | None:
 
 def drawback(found: Match) -> str | None:
     matrix, result = found.whole.matrix, found.whole.result
-    if result.aval.sharding.mesh.size > 1:
+    if device_count([result.aval, matrix.aval]) > 1:
         return "the matrix may be split over devices, so that slicing it would move it"
     if matrix.size > max(result.size, _SMALL_MATRIX):
         return "the matrix is larger than the result, so it would cost more to copy"
