@@ -7,12 +7,12 @@ MAX_WIDTH = 3072  # Of x.
 
 
 def exponentials(options: Options, width: int, *, biased: bool) -> Plan:
-    """A soft cap or a clip takes more registers than the largest accumulator leaves, and so does a second result.
+    """The largest accumulator leaves too few registers for a clip, a second result, a cap, or smoothing and a bias.
 
-    Smoothing does beside a bias. A wide matmul hides the spills of a cap alone.
+    A wide matmul hides the spills of a cap alone.
     """
-    capped, smoothed = options.loss.softcap or options.loss.clip, options.loss.label_smoothing
-    band_bytes = 4 << 20 if width <= 1024 else 8 << 20
-    if options.returns_logits or (capped and width <= 1024) or (biased and (capped or smoothed)):
+    loss, band_bytes = options.loss, 4 << 20 if width <= 1024 else 8 << 20
+    spills = (loss.softcap and width <= 1024) or (biased and (loss.softcap or loss.label_smoothing))
+    if spills or loss.clip or options.returns_logits:
         return Plan(128, 128, buffers=2, band_bytes=band_bytes)
     return Plan(128, 192, band_bytes=band_bytes)

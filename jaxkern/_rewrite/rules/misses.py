@@ -35,7 +35,7 @@ def activation_before(hidden: Value) -> list[Node]:
 
 def _is_pointwise(node: Node) -> bool:
     if node.name in _CALLS:
-        return len(node.outputs) == 1 and {x.shape for x in node.inputs} - {()} == {node.output.shape}
+        return len(node.outputs) == 1 and [x.shape for x in node.inputs if x.shape] == [node.output.shape]
     return node.name in ELEMENTWISE | LAYOUTS | {"pad", "rev"}
 
 
