@@ -33,8 +33,7 @@ def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def machine(run: Run) -> str:
     copy = f", copy speed {run['copy_gb_per_s']:,.0f} GB/s" if "copy_gb_per_s" in run else ""
-    versions = ({"jaxkern at commit": run["commit"]} if run.get("commit") else {}) | run["versions"]
-    return f"{run['card']}{copy}; {', '.join(f'{name} {version}' for name, version in versions.items())}."
+    return f"{run['card']}{copy}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
 
 
 def op_table(run: Run, op: str, *, few: bool = False) -> str:

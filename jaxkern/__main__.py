@@ -46,7 +46,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
             np.testing.assert_allclose(np.float32(got), want, rtol=2e-6, atol=1 if got.itemsize == 1 else 2e-6)
 
     x, wide, heads = normal(rows, 768).astype(jnp.bfloat16), normal(rows // 8 + 1, 8197), normal(2, rows, 3, 64)
-    narrow, up = x[:, :200], normal(200, 1032) / 14  # With a matrix this small, "auto" takes the fused product.
+    narrow, up = x[:, :200], normal(200, 1032) / 14  # With a matrix this small, "auto" takes the fused matmul.
     calls: list[tuple[typing.Any, ...]] = [
         (jk.layer_norm, wide, normal(8197), normal(8197)),
         (jk.rms_norm, x, normal(768)),

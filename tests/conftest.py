@@ -75,11 +75,11 @@ def device(request, monkeypatch):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """On a card that has no fused product, a GPU test that insists on one has nothing to test."""
+    """On a card that has no fused matmul, a GPU test that insists on one has nothing to test."""
     try:
         return (yield)
     except ValueError as error:
-        if item.get_closest_marker("gpu") and "the fused product needs compute capability 9.0" in str(error):
+        if item.get_closest_marker("gpu") and "the fused matmul needs compute capability 9.0" in str(error):
             pytest.skip(str(error))
         raise
 
@@ -101,9 +101,9 @@ def kernel(request):
 
 @pytest.fixture
 def fused_product(kernel):
-    """As `kernel`, for a test that expects `accelerate` to place a fused product."""
+    """As `kernel`, for a test that expects `accelerate` to place a fused matmul."""
     if not support.has_fused_product():
-        pytest.skip("the fused product needs compute capability 9.0")
+        pytest.skip("the fused matmul needs compute capability 9.0")
 
 
 @pytest.fixture(params=["xla", "interpret", pytest.param("mosaic", marks=pytest.mark.gpu)])

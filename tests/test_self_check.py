@@ -57,7 +57,7 @@ def main(monkeypatch):
 
 @pytest.mark.gpu
 def test_passes_on_the_gpu(main, capsys):
-    """On a card with no fused product, "mosaic" refuses the MLPs."""
+    """On a card with no fused matmul, "mosaic" refuses the MLPs."""
     assert main("--backend", "mosaic" if support.has_fused_product() else "auto") == 0
     assert re.search(r"^layer_norm +ok: mosaic", capsys.readouterr().out, re.MULTILINE)
 

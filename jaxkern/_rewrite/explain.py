@@ -15,7 +15,7 @@ from jaxkern._rewrite import driver, tracing
 from jaxkern._rewrite.accelerate import Accelerated
 from jaxkern._rewrite.graph import facts, sources, walks
 from jaxkern._rewrite.graph.graph import Context, Graph
-from jaxkern._rewrite.graph.nodes import Facts, Node, is_view
+from jaxkern._rewrite.graph.nodes import RESHAPES, Facts, Node
 from jaxkern._rewrite.report import Finding, Report
 from jaxkern._rewrite.rules.order import RULES
 from jaxkern._rewrite.rules.rule import PLACED, Phase
@@ -44,8 +44,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"fun must be a function, such as a loss or a train step; got {type(fun).__name__}")
     if isinstance(fun, Accelerated):  # A module that it wraps has to be among the arguments, which are copied.
         inner, args, kwargs = tracing.unbound(fun.__wrapped__, args, kwargs)
-        skip, args = fun.skip, (inner, *args)
-        fun = lambda inner, /, *args, **kwargs: Accelerated(inner, skip)(*args, **kwargs)  # noqa: E731
+        fun, args = _accelerating(fun.skip), (inner, *args)
     with notes.explaining(True):
         jaxpr, arrays = tracing.trace_abstractly(fun, args, kwargs)
         known = [Facts(split=facts.splits_last_axis(getattr(x, "sharding", None), x.shape)) for x in arrays]
@@ -54,6 +53,10 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     where = "Mosaic GPU's interpreter" if backend.requested(None) == "interpret" else cards[0].name if cards else None
     absent = f"There is no NVIDIA GPU here, so this is what an {card.Card().name} would run:"
     return Report.of(findings, heading=f"For {where}:" if where else absent)
+
+
+def _accelerating(skip: frozenset[str]) -> Callable[..., Any]:
+    return lambda fun, /, *args, **kwargs: Accelerated(fun, skip)(*args, **kwargs)
 
 
 class _Place(NamedTuple):
@@ -84,9 +87,8 @@ def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[Findi
         elif call := node.call or (node.params["call"] if node.eqn.primitive is kernel_p else None):
             leaves_note = isinstance(call.kernel, Step) and not call.kernel.options.apply
             if call.kernel.counted_by_explain and not leaves_note:
-                yield Finding(
-                    notes.Note(notes.innermost(scopes) or "", _remarks(node, call, scopes)), True, here.line, here.times
-                )
+                note = notes.Note(notes.innermost(scopes) or "", _remarks(node, call, scopes))
+                yield Finding(note, True, here.line, here.times)
         else:
             name = node.eqn.primitive.name
             here = here._replace(times=here.times * (node.params["length"] if name == "scan" else 1))
@@ -115,15 +117,8 @@ def _bodies(node: Node, in_jit: bool) -> list[tuple[Jaxpr, list[Facts]]]:
         ((body, known),) = found
         shardings, donated = node.params["in_shardings"], node.params["donated_invars"]
         splits = map(facts.splits_last_axis, shardings, (x.shape for x in node.inputs))
-        return [
-            (
-                body,
-                [
-                    each._replace(donated=d, split=each.split or s)
-                    for each, d, s in zip(known, donated, splits, strict=True)
-                ],
-            )
-        ]
+        triples = zip(known, donated, splits, strict=True)
+        return [(body, [each._replace(donated=gives, split=each.split or split) for each, gives, split in triples])]
     return found or [(body, [Facts()] * len(body.in_avals)) for body in jaxprs_in_params(node.params)]
 
 
@@ -134,9 +129,7 @@ def _remarks(node: Node, call: Call, scopes: str) -> str:
     def passes(user: Node) -> bool:
         if user.eqn.primitive is notes.note_p and user.params["note"].kind == "remark":
             remarks.append(user.params["note"].reason)
-        return user.eqn.primitive.name in ("jaxkern_note", "convert_element_type", "reshape", "transpose") or is_view(
-            user
-        )
+        return user.eqn.primitive.name in {notes.note_p.name, "convert_element_type", "transpose", *RESHAPES}
 
     walks.downstream(node.output, passes)
     first = call.axes([x.aval for x in node.inputs]).operands[0]

@@ -43,7 +43,7 @@ def both_passes(op):
 @every_op
 def test_every_op(assemble, op):
     if op.narrow and not has_fused_product():
-        pytest.skip("the fused products are for compute capability 9.0")
+        pytest.skip("the fused matmuls are for compute capability 9.0")
     assemble(both_passes(op), *op.abstract_inputs(BF16, (8, 1024, 4, 128)))
 
 

@@ -93,7 +93,7 @@ def test_the_two_kernels_agree(kernel, head):
 @pytest.mark.gpu
 @pytest.mark.parametrize("cap", [None, 30.0])
 def test_at_full_size(cap):
-    """cuBLAS and the fused product add in the same order, so no logit rounds the other way."""
+    """cuBLAS and the fused matmul add in the same order, so no logit rounds the other way."""
     x, table = normal(0, (4096, 1024), BF16), normal(1, (32000, 1024), BF16) / 8
     labels = np.arange(4096) * 7
 

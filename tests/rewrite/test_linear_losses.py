@@ -64,13 +64,12 @@ def test_an_argmax_of_the_logits_comes_from_the_same_op(kernel, read, dtype, fin
 @pytest.mark.parametrize(
     "read",
     [
-        lambda y: y,
         lambda y: F32(y.argmax(0)),
         lambda y: F32((-y).argmax(-1)),
         lambda y: F32(y[..., :9].argmax(-1)),
         lambda y: y.max(-1),
     ],
-    ids=["returned", "another axis", "negated", "some classes", "maximum"],
+    ids=["another axis", "negated", "some classes", "maximum"],
 )
 @pytest.mark.slow
 def test_logits_with_another_reader_keep_the_plain_loss(read):

@@ -206,3 +206,24 @@ def test_no_large_collective_is_added(launches, layout, constrained):  # noqa: F
         for each in (ours, stock)
     )
     assert launches and not made - allowed
+
+
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda f: f, lambda f: jax.vmap(f, (0, None, None, None)), lambda f: jax.jit(jax.checkpoint(f))],
+    ids=["eager", "vmap", "checkpoint"],
+)
+def test_moved_constraints_under_other_transformations(wrap):
+    f = functools.partial(mlp, mark=constraint)
+    ours, stock = (jax.grad(lambda *args, f=f: F32(wrap(f)(*args)).sum(), (0, 1))(*MLP) for f in (jk.accelerate(f), f))
+    assert_agree(ours, stock, 1.6e-2)
+
+
+def test_names_under_remat3():
+    jax.config.update("jax_remat3", True)
+    try:
+        f = jax.checkpoint(functools.partial(mlp), policy=policies.save_only_these_names("up"))
+        assert kernels(jk.accelerate(mlp), *MLP) == {"gated_mlp": 1}
+        assert "policy saves 'up'" in reasons(jk.accelerate(f), *MLP)
+    finally:
+        jax.config.update("jax_remat3", False)

@@ -271,3 +271,15 @@ def test_a_deep_chain_of_casts_and_reshapes():
         return y * scale
 
     assert kernels(jk.accelerate(f), X, SCALE) == {"rms_norm": 1}
+
+
+@pytest.mark.parametrize("equation", ["btd,bt->btd", "btd,td->dtb", "bt,d->tdb", "btd,->btd"])
+def test_an_einsum_that_no_rule_takes_saves_only_its_operands(equation):
+    def f(a, b, x):
+        return jnp.einsum(equation, a, b), normalised(x)
+
+    shapes = ([{"b": 2, "t": 12, "d": 16}[axis] for axis in each] for each in equation.split("->")[0].split(","))
+    args = *(normal(i, tuple(shape), BF16) for i, shape in enumerate(shapes)), X
+    assert_accelerates(f, *args, finds={"rms_norm": 1})
+    saved = jax.vjp(lambda a, b: jk.accelerate(f)(a, b, X)[0], *args[:2])[1]
+    assert sum(x.nbytes for x in jax.tree.leaves(saved)) <= args[0].nbytes + args[1].nbytes

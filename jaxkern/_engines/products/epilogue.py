@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxkern._engines.products import registers
 from jaxkern._engines.products.plan import BOX, CONSUMERS, Plan
@@ -22,7 +23,7 @@ _SUM_FLOATS = 1024  # Scratch for a warpgroup's column sums: half a piece's betw
 class Inputs(NamedTuple):
     """A formula's keyword arguments: trees of arrays. It gets each as a piece, in float32 unless it holds integers."""
 
-    elements: Any = None  # Shaped like the product, and of x's dtype.
+    elements: Any = None  # Shaped like the matmul's result, and of x's dtype.
     per_row: Any = None
     per_column: Any = None
 
@@ -38,9 +39,9 @@ class Outputs(NamedTuple):
 
 
 class Staging(NamedTuple):
-    boxes: Any
-    loaded: Any
-    sums: Any
+    boxes: Ref
+    loaded: Ref
+    sums: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,7 +64,7 @@ class Epilogue:
     def bytes(self) -> int:
         return CONSUMERS * (self.plan.buffers * self.arrays * BOX * BOX * 2 + self.sums_columns * _SUM_FLOATS * 4)
 
-    def scratch(self, dtype: Any) -> Staging:
+    def scratch(self, dtype: DTypeLike) -> Staging:
         buffers = CONSUMERS * self.plan.buffers
         return Staging(
             boxes=registers.boxes([buffers, self.arrays], dtype),
@@ -72,15 +73,21 @@ class Epilogue:
         )
 
     def run(
-        self, multiply: Callable[[], jax.Array], row: Any, column: Any, staging: Staging, inputs: Inputs, out: Outputs
+        self,
+        multiply: Callable[[], jax.Array],
+        row: jax.Array,
+        column: jax.Array,
+        staging: Staging,
+        inputs: Inputs,
+        out: Outputs,
     ) -> None:
         """Takes the tile with this corner through `multiply` and the formula. `inputs` and `out` hold refs."""
         tile = _Tile(self, row, column, staging, jax.tree.leaves(inputs.elements))
         slabs = range(0, self.plan.rows, BOX)
-        # What does not depend on the product is fetched while that runs.
+        # What does not depend on the matmul is fetched while that runs.
         tile.prefetch()
         per_row = {r: jax.tree.map(lambda ref, r=r: _vector(ref, row + r, axis=0), inputs.per_row) for r in slabs}
-        product = multiply()
+        accumulator = multiply()
 
         along_rows: dict[int, list[Outputs]] = {r: [] for r in slabs}
         for c in range(0, self.tile_columns, BOX):
@@ -94,7 +101,7 @@ class Epilogue:
                 )
                 starts = range(c, self.plan.columns, self.tile_columns)
                 columns = column + c + plgpu.broadcasted_iota(jnp.int32, (BOX, BOX), 1, layout=registers.LAYOUT)
-                results = self.formula([product[r : r + BOX, s : s + BOX] for s in starts], columns, given)
+                results = self.formula([accumulator[r : r + BOX, s : s + BOX] for s in starts], columns, given)
                 tile.store(r, c, jax.tree.leaves(out.elements), jax.tree.leaves(results.elements))
                 along_rows[r].append(_along_rows(self.target, results, columns))
                 summands.append(results.column_sums)
@@ -113,8 +120,8 @@ class _Tile:
     """Moves the pieces of one tile through a warpgroup's buffers. TMA skips what lies past the end of an array."""
 
     epilogue: Epilogue
-    row: Any
-    column: Any
+    row: jax.Array
+    column: jax.Array
     staging: Staging
     sources: list[Ref]
 
@@ -172,7 +179,7 @@ class _Tile:
         return ref.at[pl.ds(self.row + r, BOX), pl.ds(self.column + c, BOX)]
 
 
-def _vector(ref: Ref, start: Any, *, axis: int) -> jax.Array:
+def _vector(ref: Ref, start: jax.Array, *, axis: int) -> jax.Array:
     return plgpu.load(ref.at[pl.ds(start, BOX)], layout=registers.LAYOUT.reduce(1 - axis), optimized=False)
 
 

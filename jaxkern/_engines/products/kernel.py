@@ -1,4 +1,4 @@
-"""Turns a formula on a piece of a matrix product into a kernel for compute capability 9.0."""
+"""Turns a formula on a piece of a matmul into a kernel for compute capability 9.0."""
 
 import functools
 import math
@@ -10,10 +10,11 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxkern._core import dot, precision
-from jaxkern._engines.products.epilogue import Epilogue, Inputs, Outputs
-from jaxkern._engines.products.pipeline import Pipeline
+from jaxkern._engines.products.epilogue import Epilogue, Inputs, Outputs, Staging
+from jaxkern._engines.products.pipeline import Pipeline, Stages
 from jaxkern._engines.products.plan import ALIGNMENT, BOX, CONSUMERS, Plan
 from jaxkern._engines.products.schedule import Schedule
 from jaxkern._gpu.card import Target
@@ -24,13 +25,13 @@ _PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
 
 
 class Update(NamedTuple):
-    """Has a product write over `elements`, and work out only as much as covers the `rows` that are true.
+    """Has a matmul write over `elements`, and work out only as much as covers the `rows` that are true.
 
     Its numbers for each row are zero for the other rows, and it can have no column sums.
     """
 
     elements: Any
-    rows: Any
+    rows: jax.Array
 
 
 def map_product(
@@ -48,7 +49,7 @@ def map_product(
     """Runs `formula(a piece of each x @ matrix, its columns' numbers, Inputs)` everywhere, and returns `Outputs`.
 
     x is `(..., width)`. The matrices have its dtype, and are `(width, columns)`, or the reverse if `transposed`.
-    A piece may reach past the last row or column. There its products and all its inputs are zero, and whatever the
+    A piece may reach past the last row or column. There the matmuls and all its inputs are zero, and whatever the
     formula gives counts in the sums and maxima. It may use the hardware's approximate exponential and root.
     """
     if target.interpret and jax.sharding.get_abstract_mesh().size > 1:
@@ -66,7 +67,9 @@ def map_product(
     bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * width * x.itemsize), 1))
     all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * epilogue.tile_columns
 
-    def body(x: Ref, matrices: list[Ref], inputs: Inputs, span: Ref, out: Outputs, stages: Any, staging: Any) -> None:
+    def body(
+        x: Ref, matrices: list[Ref], inputs: Inputs, span: Ref, out: Outputs, stages: Stages, staging: Staging
+    ) -> None:
         first, count = (0, m_tiles) if span is None else (span[0], span[1])
         schedule = Schedule(plan, clusters, first, count, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns)
         warpgroup = lax.axis_index("warpgroup")
@@ -87,7 +90,7 @@ def map_product(
 
             plgpu.wait_smem_to_gmem(0)
 
-    def shaped(tree: Any, shape: tuple[int, int], dtype: Any = jnp.float32) -> Any:
+    def shaped(tree: Any, shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Any:
         return jax.tree.map(lambda _: jax.ShapeDtypeStruct(shape, dtype), tree)
 
     def as_matrices(tree: Any) -> Any:
@@ -129,7 +132,7 @@ def map_product(
 
 
 def _in_one_piece(
-    formula: Any, x: jax.Array, matrices: Sequence[jax.Array], inputs: Inputs, transposed: bool
+    formula: Callable[..., Outputs], x: jax.Array, matrices: Sequence[jax.Array], inputs: Inputs, transposed: bool
 ) -> Outputs:
     """The formula without the kernel. On several devices, the interpreter cannot run a kernel that has barriers."""
     products = [dot.project(x, each, transposed=transposed, dtype=jnp.float32) for each in matrices]
@@ -147,7 +150,7 @@ def _in_one_piece(
 
 
 def _output_types(formula: Callable[..., Outputs], matrices: int, inputs: Inputs) -> Outputs:
-    def piece(dtype: Any) -> jax.ShapeDtypeStruct:
+    def piece(dtype: DTypeLike) -> jax.ShapeDtypeStruct:
         return jax.ShapeDtypeStruct((BOX, BOX), jnp.int32 if jnp.issubdtype(dtype, jnp.integer) else jnp.float32)
 
     given = jax.tree.map(lambda each: piece(each.dtype), inputs)

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from jaxkern._engines.products import registers
 from jaxkern._engines.products.plan import BOX, CONSUMERS, Plan
@@ -18,10 +19,10 @@ from jaxkern._gpu.launch import Ref
 
 
 class Stages(NamedTuple):
-    x: Any
-    matrix: Any
-    full: Any  # A warpgroup must see every phase of a barrier that it waits on, so each has its own.
-    empty: Any
+    x: Ref
+    matrix: Ref
+    full: Ref  # A warpgroup must see every phase of a barrier that it waits on, so each has its own.
+    empty: Ref
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,7 +33,7 @@ class Pipeline:
     steps: int  # Boxes along the contracted axis.
     transposed: bool
 
-    def scratch(self, dtype: Any) -> Stages:
+    def scratch(self, dtype: DTypeLike) -> Stages:
         plan, boxes = self.plan, self.plan.columns // BOX
         readers: dict[str, Any] = {"num_arrivals": 1, "num_barriers": self.stages}
         return Stages(
@@ -84,11 +85,11 @@ class Pipeline:
             return accumulator
 
         zeros = registers.zeros(self.target, (self.plan.rows, self.plan.columns))
-        product = registers.finish(lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), add_step, zeros))
+        result = registers.finish(lax.fori_loop(jnp.int32(0), jnp.int32(self.steps), add_step, zeros))
         plgpu.barrier_arrive(stages.empty.at[self._stage(tile_index, self.steps - 1)])
-        return product
+        return result
 
-    def _stage(self, tile_index: jax.Array, step: Any) -> jax.Array:
+    def _stage(self, tile_index: jax.Array, step: jax.Array | int) -> jax.Array:
         return lax.rem(tile_index * self.steps + step, jnp.int32(self.stages))
 
     def _full(self, stages: Stages, tile_index: jax.Array, stage: jax.Array) -> Ref:

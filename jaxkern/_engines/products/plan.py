@@ -1,9 +1,9 @@
-"""The launch shape of a product, and where a fused product is of use."""
+"""The launch shape of a matmul, and where a fused matmul is of use."""
 
 import dataclasses
-from typing import Any
 
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._gpu import card
 from jaxkern._gpu.card import Card
@@ -20,7 +20,7 @@ _SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 23
 class Plan:
     """A persistent grid, in which each block takes one tile of the result after another.
 
-    Its warpgroups take turns on whole tiles, so that one's epilogue overlaps the other's product.
+    Its warpgroups take turns on whole tiles, so that one's epilogue overlaps the other's matmul.
 
     Attributes:
         rows, columns: Of one warpgroup's accumulator. Several matrices share its columns.
@@ -45,23 +45,23 @@ class Plan:
         return min(max(free // (2 * BOX * (self.rows + self.columns)), 2), _MAX_STAGES)
 
 
-def obstacle(dtype: Any) -> str | None:
+def obstacle(dtype: DTypeLike) -> str | None:
     """Why the engine cannot multiply operands of this dtype here, if it cannot."""
     if dtype not in (jnp.bfloat16, jnp.float16):
-        return f"the fused product takes bfloat16 and float16, and x is {dtype}"
+        return f"the fused matmul takes bfloat16 and float16, and x is {dtype}"
     for gpu in card.target_cards():
         if gpu.compute_capability != "9.0":
-            return f"the fused product needs compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
+            return f"the fused matmul needs compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
     return None
 
 
 def drawback(rows: int, width: int, columns: int, *, max_width: int) -> str | None:
     """Why cuBLAS and a pass over its result would be faster. An epilogue pays up to a contraction of `max_width`."""
     if width > max_width:
-        return f"above a width of {max_width}, cuBLAS gains more on the product than the fused one saves on the pass"
+        return f"above a width of {max_width}, cuBLAS gains more on the matmul than the fused one saves on the pass"
     if width % ALIGNMENT or columns % ALIGNMENT:
         return f"{ALIGNMENT} does not divide the widths {width} and {columns}, so the arrays would be copied"
     # With a small matrix the time goes to launches, and one is better than two.
     if width * columns > _SMALL_MATRIX and (rows < _MIN_ROWS or rows * columns < _MIN_ELEMENTS):
-        return f"a product of {rows} by {columns} has too few tiles to fill the GPU, and cuBLAS has smaller ones"
+        return f"a matmul of {rows} by {columns} has too few tiles to fill the GPU, and cuBLAS has smaller ones"
     return None

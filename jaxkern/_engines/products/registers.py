@@ -53,14 +53,14 @@ def wgmma(target: Target, accumulator: jax.Array, x: Ref, matrix: Ref, *, transp
     """Starts `accumulator + x @ matrix`. `matrix` has a box for each 64 columns, transposed or not."""
     if target.interpret:
 
-        def product(box: Ref) -> jax.Array:
+        def matmul(box: Ref) -> jax.Array:
             def run(result: Ref) -> jax.Array:
                 plgpu.wgmma(result, x, box.transpose((1, 0)) if transposed else box)
                 return result[...]
 
             return pl.run_scoped(run, plgpu.ACC((x.shape[0], BOX), jnp.float32))
 
-        return accumulator + jnp.concatenate([product(matrix.at[i]) for i in range(matrix.shape[0])], axis=1)
+        return accumulator + jnp.concatenate([matmul(matrix.at[i]) for i in range(matrix.shape[0])], axis=1)
 
     def emit(accumulator: mgpu.FragmentedArray, x: ir.Value, matrix: ir.Value) -> mgpu.FragmentedArray:
         if transposed:
@@ -77,7 +77,7 @@ def wgmma(target: Target, accumulator: jax.Array, x: Ref, matrix: Ref, *, transp
 
 
 def finish(accumulator: jax.Array) -> jax.Array:
-    """Waits for every wgmma, and returns the product."""
+    """Waits for every wgmma, and returns the accumulator."""
     plgpu.wgmma_wait(0)
     return plgpu.layout_cast(accumulator, LAYOUT)
 

@@ -1,4 +1,4 @@
-"""The fused product, which stores exponentials in the place of the logits, and two small steps around it.
+"""The fused matmul, which stores exponentials in the place of the logits, and two small steps around it.
 
 Each is a `Kernel` so that a device works on its own classes, and exchanges only numbers for each row.
 """

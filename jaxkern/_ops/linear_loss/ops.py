@@ -42,7 +42,7 @@ def prepared(options: Options, operands: Operands) -> tuple[Options, Operands]:
 
 
 def results(options: Options, operands: Operands, backend: Backend | None) -> Results:
-    """From the fused product where that can run and is faster, else from cuBLAS and the plain loss's kernels."""
+    """From the fused matmul where that can run and is faster, else from cuBLAS and the plain loss's kernels."""
     fused, composed = Fused(options), Composed(options)
     reason = why_not(backend, **fused.objections(operands))
     if not reason or why_not(backend, **composed.objections(operands)):
@@ -106,7 +106,7 @@ class Fused(LinearLoss):
     def obstacle(self, operands: Operands) -> str | None:
         loss = self.options.loss
         if operands.x.dtype == jnp.float16:
-            return "the fused product stores exponentials, which float16 has too little range for"
+            return "the fused matmul stores exponentials, which float16 has too little range for"
         if loss.label_smoothing and loss.preprocesses:
             return "with label smoothing and a soft cap, scale or clip, the gradient takes a pass over the logits"
         if loss.softcap and loss.clip:

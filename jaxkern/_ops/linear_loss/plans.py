@@ -1,4 +1,4 @@
-"""The plan of the loss's fused product."""
+"""The plan of the loss's fused matmul."""
 
 from jaxkern._engines.products.plan import Plan
 from jaxkern._ops.linear_loss.reference import Options

@@ -1,4 +1,4 @@
-"""The MLP's two fused products, and the op that puts cuBLAS's plain ones around them.
+"""The MLP's two fused matmuls, and the op that puts cuBLAS's plain ones around them.
 
 The forward product stores the hidden layer and its slopes: its derivatives by each of the products that make it. They
 take the room that those products would, and leave the backward product nothing to do but multiply by them.

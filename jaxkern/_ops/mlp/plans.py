@@ -1,4 +1,4 @@
-"""The plans of the MLP's two fused products."""
+"""The plans of the MLP's two fused matmuls."""
 
 from jaxkern._engines.products.plan import Plan
 

@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxkern._rewrite.graph import facts
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.nodes import FLOATS, Node, Value, is_cast, is_narrowing
+from jaxkern._rewrite.graph.nodes import EINSUM, FLOATS, Node, Value, is_cast, is_narrowing
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.graph.walks import unbroadcast, unwidened
 
@@ -68,7 +68,9 @@ def _simplified(node: Node) -> Replacement | None:
 
 def _spread(source: Value, places: Sequence[int], result: Value) -> Replacement:
     """`result` as a broadcast of `source`, whose axes go to these places."""
-    return Replacement([result], lambda x: _placed(x, places, result.shape), (source,))
+    return Replacement(
+        [result], lambda x: jnp.broadcast_to(_placed(x, places, len(result.shape)), result.shape), (source,)
+    )
 
 
 def _multiplication(dot: Node) -> Replacement | None:
@@ -85,15 +87,16 @@ def _multiplication(dot: Node) -> Replacement | None:
         [order.index(list(shared).index(axis) if axis in shared else next(free)) for axis in range(len(x.shape))]
         for x, shared in zip(dot.inputs, batch, strict=True)
     ]
-    sides = sorted(zip(dot.inputs, places, strict=True), key=lambda side: -side[0].size)
 
     def multiply(arrays: list[jax.Array]) -> jax.Array:
-        # In float32, so that the smaller operand's gradient is summed as precisely as a matmul sums it.
-        a, b = (_placed(x.astype(jnp.float32), at, result.shape) for x, (_, at) in zip(arrays, sides, strict=True))
-        return a * b
+        dtype = jnp.result_type(*arrays, result.dtype)
+        a, b = (_placed(x.astype(dtype), at, len(order)) for x, at in zip(arrays, places, strict=True))
+        with jax.named_scope(EINSUM):
+            return lax.mul(*sorted((a, b), key=lambda x: -x.size))
 
-    return Replacement([result], multiply, ([x for x, _ in sides],))
+    return Replacement([result], multiply, (list(dot.inputs),))
 
 
-def _placed(x: jax.Array, places: Sequence[int], shape: tuple[int, ...]) -> jax.Array:
-    return lax.broadcast_in_dim(lax.transpose(x, np.argsort(places)), shape, sorted(places))
+def _placed(x: jax.Array, places: Sequence[int], rank: int) -> jax.Array:
+    """With its axes in these places, and axes of one element in the others."""
+    return lax.expand_dims(lax.transpose(x, np.argsort(places)), sorted(set(range(rank)) - set(places)))

@@ -6,11 +6,12 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 from jax.extend import source_info_util
 from jax.extend.core import JaxprEqn
 
 from jaxkern._core import notes
-from jaxkern._rewrite.graph.nodes import Mark, Node, Value
+from jaxkern._rewrite.graph.nodes import EINSUM, Mark, Node, Value, long_axes
 
 type Evaluator = Callable[..., Sequence[jax.Array]]  # Takes the arrays of a node's inputs.
 
@@ -50,7 +51,16 @@ def marked(array: jax.Array, marks: Iterable[Mark]) -> jax.Array:
 
 def rebind(node: Node, inputs: Sequence[jax.Array], params: dict[str, Any] | None = None) -> list[jax.Array]:
     """The node's results for other inputs, and maybe other parameters."""
+    if node.name == "mul" and EINSUM in str(node.eqn.source_info.name_stack):
+        return [_einsum(*inputs).reshape(node.output.shape)]
     return list(inputs) if node.name == "identity" else _bind(node.eqn, inputs, params or node.params)
+
+
+def _einsum(*factors: jax.Array) -> jax.Array:
+    """Their elementwise product. Unlike `mul`, it sums a broadcast factor's gradient in float32."""
+    axes = [long_axes(x.shape) for x in factors]
+    a, b = map(jnp.squeeze, factors)
+    return jnp.einsum(a, axes[0], b, axes[1], sorted({*axes[0], *axes[1]}), precision="highest")
 
 
 def _bind(eqn: JaxprEqn, inputs: Sequence[jax.Array], params: dict[str, Any]) -> list[jax.Array]:

@@ -35,7 +35,7 @@ def fold(node: Node) -> np.ndarray | None:
     uniform = name != "iota" and all(np.size(x.constant) == 1 for x in node.inputs)
     if not uniform and (not isinstance(result.size, int) or result.size > (MAX_WIDTH if floating else _MAX_FOLDED)):
         return None
-    if not uniform and floating and not (len(node.inputs) == 1 and np.isin(node.inputs[0].constant, (-1, 1)).all()):
+    if not uniform and floating and not (len(node.inputs) == 1 and _holds_only(node.inputs[0], (-1, 1))):
         return None
     function = _FOLDS.get(name) or (_FLOAT_FOLDS.get(name) if floating else None)
     if name == "rem" and np.all(node.inputs[1].constant):
@@ -144,10 +144,16 @@ def splits_last_axis(sharding: object, shape: tuple[int, ...]) -> bool:
 def about(value: Value) -> Facts:
     """What a jaxpr that is called with `value` may assume."""
     known = np.asarray(value.constant).item() if number(value) is not None else None
-    is_vector = np.ndim(value.constant) == len(value.shape) == 1 and isinstance(value.dtype, np.dtype)
-    if known is None and is_vector and value.size <= MAX_WIDTH and np.isin(array(value), range(-1, MAX_WIDTH)).all():
+    is_vector = np.ndim(value.constant) == len(value.shape) == 1
+    if known is None and is_vector and _holds_only(value, range(-1, MAX_WIDTH)):
         known = tuple(array(value).tolist())
     return Facts(known, interleaved(value), split(value), value.facts.donated)
+
+
+def _holds_only(constant: Value, numbers: Sequence[int]) -> bool:
+    """False for a large one, which would be slow to fetch from its device."""
+    is_small = isinstance(constant.dtype, np.dtype) and constant.size <= MAX_WIDTH
+    return is_small and bool(np.isin(array(constant), numbers).all())
 
 
 def _last_axis_sources(node: Node) -> list[Value]:

@@ -25,6 +25,7 @@ CURVES = frozenset({"tanh", "logistic", "erf", "erfc"})  # What smooth activatio
 MATMULS = frozenset({"dot_general", "ragged_dot_general"})
 # These need each operand in a buffer of its own: our ops, cuDNN's attention and checkpoints.
 OPAQUE = frozenset({"op", "custom_vjp_call", "remat2"})
+EINSUM = "einsum_as_mul"  # The scope of a `mul` that the program wrote as an einsum.
 
 
 class Mismatch(Exception):

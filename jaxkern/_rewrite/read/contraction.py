@@ -165,6 +165,12 @@ class Contraction:
             return "a matmul names its own algorithm"
         return None
 
+    def drawback(self) -> str | None:
+        """Why an op that takes it over would cost more, if it would."""
+        if facts.split(self.x):
+            return "its input's last axis is split over devices, and the kernel would have it gathered"
+        return None
+
     def saved(self, context: Context) -> str | None:
         """Why the matmul's result has to exist, if a checkpoint wants it."""
         if checkpoints.saves(context.policies, self.dot.eqn):
@@ -196,6 +202,8 @@ class Contraction:
         )
         keeps_sharding = self.side == 1 and len(free) == 1
         changed = {"dimension_numbers": numbers} | ({} if keeps_sharding else {"out_sharding": None})
+        if not self.side and isinstance(precision := self.dot.params["precision"], tuple):
+            changed["precision"] = precision[::-1]
         (y,) = rebind(self.dot, [x, matrix], self.dot.params | changed)
         for node, axes in self.steps:
             if node.name == "transpose":

@@ -79,7 +79,7 @@ class LogitsPreprocessing(NamedTuple):
     @property
     def kept_share(self) -> float:
         """Of the rows."""
-        return math.prod(step.output.size / max(step.inputs[0].size, 1) for step in self.steps)
+        return math.prod(step.output.size / step.inputs[0].size for step in self.steps if step.name == "slice")
 
     @property
     def is_frozen(self) -> bool:

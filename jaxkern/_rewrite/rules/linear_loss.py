@@ -17,7 +17,6 @@ from jaxkern._ops.linear_loss import ops
 from jaxkern._ops.linear_loss.chunks import Operands
 from jaxkern._ops.linear_loss.reference import Options
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
-from jaxkern._rewrite.graph import facts
 from jaxkern._rewrite.graph.evaluate import rebind
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_cast
@@ -46,27 +45,19 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
         return None
     reason = head.obstacle() or head.saved(graph.context)
     if not reason and (head.bias or logits.dtype != head.x.dtype):
-        reason = (
-            "the logits are rounded again, or get a bias that the kernel cannot add: a second, or one beside a clip"
-        )
+        reason = "the logits are rounded again, or get a second bias, one before a clip, or a float32 one on float16"
     argmaxes, ends = {}, [end for end in before.ends() if end is not node]
     for end in ends:
         if own := _argmax(end, before):
             argmaxes[end.output] = own
         elif end is not graph.end or before.is_frozen:
             use = "returned" if end is graph.end else f"read by {end.eqn.primitive.name}"
-            reason = (
-                reason or f"the logits are also {use}, so they have to be stored; only an argmax can share the kernel"
-            )
+            reason = reason or f"the logits are also {use}, and only an argmax can share the kernel"
     return Refusal(ops.NAME, reason) if reason else Match(node, before, head, argmaxes, graph.end in ends)
 
 
 def drawback(found: Match) -> str | None:
-    return (
-        "its input's last axis is split over devices, and the kernel would have it gathered"
-        if facts.split(found.head.x)
-        else None
-    )
+    return found.head.drawback()
 
 
 def build(found: Match) -> Replacement:
@@ -80,7 +71,7 @@ def build(found: Match) -> Replacement:
     def loss(given: contraction.Operands[jax.Array], labels: jax.Array) -> Any:
         x, matrix, bias = before.entering(head.flattened(given))
         if drops_rows:
-            x = before.for_kept_rows(x.reshape(*before.start.shape[:-1], -1))
+            x = before.for_kept_rows(x.reshape(*before.start.shape[:-1], x.shape[-1]))
         labels = labels if drops_rows else before.for_all_rows(labels)
         operands = Operands(x, matrix, bias, labels.reshape(x.shape[:-1]), jnp.arange(count, dtype=jnp.int32))
         padded, operands = ops.prepared(options, operands)

@@ -49,11 +49,11 @@ def build(found: Match) -> Replacement:
         source, bias = before.entering((source, jax.tree.map(jnp.ravel, bias)))
         if head:
             source, bias = head.evaluate(source, dot.padded), jax.tree.map(lambda b: dot.padded(b, 0), bias)  # type: ignore[arg-type]
+        copies = before.kept_share <= 0.5  # Otherwise the dropped rows cost the kernel less than a copy would.
+        source, labels = (before.for_kept_rows(source), labels) if copies else (source, before.for_all_rows(labels))
         operands = Operands(source, labels, jnp.arange(columns, dtype=jnp.int32), bias)
-        run = lambda operands: kernel(CrossEntropy(loss), "cross_entropy", operands, node.call.backend)  # noqa: E731
-        if before.kept_share <= 0.5:  # Otherwise the dropped rows cost the kernel less than a copy would.
-            return run(operands._replace(logits=before.for_kept_rows(source)))
-        return before.for_kept_rows(run(operands._replace(labels=before.for_all_rows(labels))))
+        results = kernel(CrossEntropy(loss), "cross_entropy", operands, node.call.backend)
+        return results if copies else before.for_kept_rows(results)
 
     made = [f"vocabulary of {width} padded to {columns}"] * bool(head)
     made += ["logits overwritten by their gradient"] * loss.reuse_logits

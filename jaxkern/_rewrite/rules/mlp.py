@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from jaxkern._core.partition import device_count
 from jaxkern._ops.mlp.kernels import Mlp
 from jaxkern._ops.mlp.reference import Operands as MlpOperands
 from jaxkern._ops.mlp.reference import Options
@@ -37,16 +38,7 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
         try:
             found = activations.activated(hidden, part_of)
         except Mismatch as mismatch:
-            if nodes := misses.activation_before(hidden):
-                inputs = {
-                    (part.of.dot, str(part.slices)) for each in nodes for x in each.inputs if (part := part_of(x))
-                }
-                why = (
-                    "the hidden layer has dropout, which the fused matmul does not apply"
-                    if _drops(hidden)
-                    else mismatch
-                )
-                refusal = refusal or Refusal(_name(len(inputs)), down.obstacle() or f"{why}; {_WAY_OUT}", hidden.size)
+            refusal = refusal or _unread(down, str(mismatch))
             continue
         parts: list[Part] = list(filter(None, map(part_of, found.inputs)))
         if reason := _obstacle(graph, parts, down) or _leak(found, parts, down):
@@ -57,11 +49,9 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
 
 def drawback(found: Match) -> str | None:
     first = found.parts[0]
-    if facts.split(first.of.x):
-        return "its input's last axis is split over devices, and the kernel would have it gathered"
-    if first.shape[-1] != first.of.result.shape[-1] and first.of.result.aval.sharding.mesh.size > 1:
+    if first.shape[-1] != first.of.result.shape[-1] and device_count([first.of.result.aval]) > 1:
         return "gate and up share an axis that may be split over devices, so that slicing their matrix would move it"
-    return None
+    return first.of.drawback()
 
 
 def build(found: Match) -> Replacement:
@@ -90,22 +80,21 @@ def _part(value: Value) -> Part | None:
     return part if part and part.is_row_major and math.prod(part.shape) == value.shape[-1] else None
 
 
-def _drops(hidden: Value) -> bool:
-    """Whether it is `where(keep, activation, 0)`, with a mask that is no function of the activation."""
-    select = hidden.made_by("select_n")
-    return bool(select and 0 in map(facts.number, select.inputs[1:]) and not misses.activation_before(select.inputs[0]))
+def _unread(down: Contraction, why: str) -> Refusal | None:
+    """For a matmul whose input is none of our activations, if it is some activation of a matmul's result."""
+    if not (nodes := misses.activation_before(down.x)):
+        return None
+    parts = {(part.of.dot, str(part.slices)) for node in nodes for x in node.inputs if (part := _part(x))}
+    select = down.x.made_by("select_n")
+    if select and 0 in map(facts.number, select.inputs[1:]) and not misses.activation_before(select.inputs[0]):
+        why = "the hidden layer has dropout"
+    return Refusal(_name(len(parts)), down.obstacle() or f"{why}; {_WAY_OUT}", down.x.size)
 
 
 def _obstacle(graph: Graph, parts: list[Part], down: Contraction) -> str | None:
     first, last = parts[0].of, parts[-1].of
-    reasons = (
-        first.obstacle(),
-        last.obstacle(),
-        down.obstacle(),
-        first.saved(graph.context),
-        last.saved(graph.context),
-    )
-    if reason := next(filter(None, reasons), None):
+    obstacle = first.obstacle() or last.obstacle() or down.obstacle()
+    if reason := obstacle or first.saved(graph.context) or last.saved(graph.context):
         return reason
     if not walks.same(first.x, last.x) or first.transposed != last.transposed:
         return "gate and up are not matmuls of the same array, with matrices of the same layout"

@@ -111,7 +111,8 @@ def build(found: Match) -> Replacement:
     (algebra, spread, results, affine, _), name = found, _name(found.spread.centre)
     operands, x = algebra.operands_of(affine), unwidened(algebra.x)
     # A kernel would need the transposed array copied. After it, XLA can fuse the transpose into its reader.
-    move = x.node if x.node and moves_rows(x.node) and not (algebra.is_modulated(affine) or x.pinned) else None
+    is_private = not x.pinned and all(user.outputs and user.output in algebra.known for user in readers(x))
+    move = x.node if x.node and moves_rows(x.node) and is_private and not algebra.is_modulated(affine) else None
 
     def norm(x: jax.Array, arrays: list[jax.Array]) -> list[jax.Array]:
         shape = x.shape if move else algebra.shape_for(operands.values())
