@@ -89,19 +89,24 @@ def _vocabulary(graph: Graph, node: Node) -> Refusal | None:
     dots = [each.node for each in origins if each.node and is_matmul(each.node)]
     widens = x.shape[-1] >= _MIN_WIDE and any(2 * min(each.size for each in dot.inputs) <= x.size for dot in dots)
     is_beside_loss = any(end.op(CrossEntropy) for each in origins for end in _ends(each))
-    is_denominator = is_logsumexp(node) or walks.behind(x, is_view).node in softmaxes
+    is_denominator = node.name == "custom_jvp_call" or walks.behind(x, is_view).node in softmaxes
     is_of_softmax = x.shape[-1] >= _MIN_WIDE or dots if is_denominator else softmaxes
     if not (widens or is_beside_loss or is_of_softmax):
         return None
     name = "softmax" if is_denominator else "argmax" if node.name == "argmax" else "row_sum"
     way_out = "if it is only logged, compute it less often" if name == "row_sum" else f"jaxkern.{name} has a kernel"
-    return Refusal(name, f"{node.eqn.primitive.name} makes a pass over {x.shape[-1]} classes; {way_out}", x.size)
+    return Refusal(
+        name, f"{'it' if is_denominator else node.name} makes a pass over {x.shape[-1]} classes; {way_out}", x.size
+    )
 
 
 def _reduces_rows(node: Node) -> bool:
-    if node.name not in _REDUCTIONS:
-        return is_row_product(node) or is_logsumexp(node)
-    last = len(node.inputs[0].shape) - 1
+    last = len(node.inputs[0].shape) - 1 if node.inputs else -1
+    if node.name == "custom_jvp_call":  # Since JAX 0.12, its softmax and logsumexp have derivative rules.
+        axes = (eqn.params["axes"] for eqn in node.params["call_jaxpr"].eqns if eqn.primitive.name == "reduce_sum")
+        return is_logsumexp(node) or (_is_softmax(node) and (last,) in axes)
+    if node.name == "dot_general":
+        return is_row_product(node)
     return last >= 0 and last in node.params.get("axes", [node.params.get("axis", node.params.get("dimension", last))])
 
 
