@@ -77,7 +77,8 @@ def test_mlp(launches, layout, kind, gated):  # noqa: F811
         return lambda *args: (jnp.square(f(*args).astype(jnp.float32)).sum(), None)
 
     assert_as_stock(loss(ours), loss(stock), args, specs, kind)
-    assert math.prod(launches[-1]) == X.size // (2 if wide else 4)
+    assert math.prod(launches[-1]) == BATCH * SEQ * WIDE // 4  # The backward kernel's share of the slopes.
+    assert X.size // (2 if wide else 4) in map(math.prod, launches)
 
 
 def stock_loss(x, kernel, labels, bias):

@@ -178,8 +178,8 @@ def test_other_dtypes_take_the_plain_losss_kernels(kernel, dtype):
     with jax.default_matmul_precision("highest"):
         assert_matches_oracle(loss, support.linear_loss_oracle, *args[:3], tolerance=1e-5, products=True)
     assert [(e.op, e.kernel) for e in jk.explain(loss, *args[:3]).entries] == [
-        ("cross_entropy", True),
         ("linear_cross_entropy", False),
+        ("cross_entropy", True),
     ]
 
 
