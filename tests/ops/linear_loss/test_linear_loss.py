@@ -287,7 +287,7 @@ def test_auto_composes_where_the_fused_product_loses_or_cannot_run(monkeypatch, 
     args = (
         jax.ShapeDtypeStruct(*each) for each in [((4096, width), BF16), ((width, 32000), BF16), ((4096,), jnp.int32)]
     )
-    plain, fused = jk.explain(lambda *args: loss(*args), *args).entries
+    fused, plain = jk.explain(lambda *args: loss(*args), *args).entries
     assert (plain.op, plain.kernel, fused.kernel) == ("cross_entropy", True, False) and reason in fused.reason
 
 
