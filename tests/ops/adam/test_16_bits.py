@@ -94,11 +94,9 @@ def test_the_first_moment_of_float16_parameters_does_not_underflow(name, wrap, m
 
 @pytest.mark.parametrize(("dtype", "size"), [(BF16, 4), (F16, 6)])
 def test_the_default_state_has_optaxs_structure_and_no_more_bytes_than_it_had(dtype, size):
-    params = jnp.ones(1000, dtype)
-    (updates, state), stock = (
-        tx.update(params, tx.init(params), params) for tx in (optim.adamw(0.1), optax.adamw(0.1))
-    )
-    assert jax.tree.structure(state) == jax.tree.structure(stock[1]) and updates.dtype == dtype
+    params, tx = jnp.ones(1000, dtype), optim.adamw(0.1)
+    updates, state = tx.update(params, tx.init(params), params)
+    assert jax.tree.structure(state) == jax.tree.structure(optax.adamw(0.1).init(params)) and updates.dtype == dtype
     assert state[0].mu.nbytes + state[0].nu.nbytes == 1000 * size
 
 
