@@ -108,10 +108,12 @@ def bodies(node: Node, *, eager: bool = False) -> dict[str, list[tuple[Jaxpr, li
 
 def _with_new_bodies(node: Node, outer: Context) -> evaluate.Evaluator | None:
     """What evaluates a node with the jaxprs inside it rewritten, or None if they stay as they are."""
+    if node.name == "inside_op" or not (found := bodies(node, eager=outer.eager)):
+        return None
     params = dict(checkpoints.params(node.eqn) or node.params)
     own = (params["policy"],) if node.name == "remat2" else ()
     context = outer._replace(eager=False, policies=(*outer.policies, *own))
-    for key, each in ({} if node.name == "inside_op" else bodies(node, eager=outer.eager)).items():
+    for key, each in found.items():
         if node.name == "shard_map":  # Its body can be traced only inside it.
             return jax.shard_map(
                 functools.partial(_in_shard_map, *each[0], context),

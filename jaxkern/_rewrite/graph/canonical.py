@@ -16,7 +16,7 @@ from jax import lax
 
 from jaxkern._rewrite.graph import facts
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.nodes import EINSUM, FLOATS, Node, Value, is_cast, is_narrowing
+from jaxkern._rewrite.graph.nodes import EINSUM, FLOATS, Node, Value, is_cast, is_narrowing, names_algorithm
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.graph.walks import unbroadcast, unwidened
 
@@ -76,8 +76,7 @@ def _spread(source: Value, places: Sequence[int], result: Value) -> Replacement:
 def _multiplication(dot: Node) -> Replacement | None:
     """It takes in a transpose of the result, which is how einsum restores the order of the axes."""
     (contracted, batch), result = dot.params["dimension_numbers"], dot.output
-    names_algorithm = isinstance(dot.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
-    if contracted[0] or names_algorithm or any(x.dtype not in FLOATS for x in (*dot.inputs, result)):
+    if contracted[0] or names_algorithm(dot) or any(x.dtype not in FLOATS for x in (*dot.inputs, result)):
         return None
     order, (user, *others) = list(range(len(result.shape))), result.users
     if user.name == "transpose" and not others and not result.marks:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._ops.rope.plans import MAX_WIDTH
-from jaxkern._rewrite.graph.nodes import ELEMENTWISE, FLOATS, RESHAPES, Facts, Node, Value, is_reshape
+from jaxkern._rewrite.graph.nodes import ELEMENTWISE, FLOATS, RESHAPES, Facts, Node, Value, is_reshape, moves_rows
 from jaxkern._rewrite.graph.walks import MAX_NODES, same, unbroadcast
 
 _MAX_FOLDED = 1 << 21  # Elements. It covers the classes of a loss, and the rows of its labels.
@@ -163,16 +163,14 @@ def _last_axis_sources(node: Node) -> list[Value]:
         return [x for x in node.inputs if len(x.shape) - 1 in unbroadcast(x)[1]]
     if not first.shape or not result.shape or first.shape[-1] != result.shape[-1]:
         return []
-    before, after = len(first.shape) - 1, len(result.shape) - 1
+    after = len(result.shape) - 1
     if node.name == "gather":
         numbers = params["dimension_numbers"]
         keeps = params["slice_sizes"][-1] == first.shape[-1] > 1 and numbers.offset_dims[-1:] == (after,)
     elif node.name == "broadcast_in_dim":
         keeps = params["broadcast_dimensions"][-1] == after
-    elif node.name == "transpose":
-        keeps = params["permutation"][-1] == before
     else:
-        keeps = is_reshape(node) or node.name in ("slice", "dynamic_slice", "reshard")
+        keeps = is_reshape(node) or moves_rows(node) or node.name in ("slice", "dynamic_slice", "reshard")
     return [first] if keeps else []
 
 

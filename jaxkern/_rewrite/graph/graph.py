@@ -125,7 +125,8 @@ class Graph:
 
         for eqn in jaxpr.eqns:
             own, arguments = sources.inside(source, eqn.source_info), list(map(read, eqn.invars))
-            is_inlined = _name(eqn) == "jit" and (_is_small(eqn) if self.context.eager else _is_plain(eqn))
+            is_jit = eqn.primitive.name == "jit" and not _is_ours(eqn)
+            is_inlined = is_jit and (_is_small(eqn) if self.context.eager else _is_plain(eqn))
             if is_inlined:  # This goes only as deep as the user's own calls of jit have.
                 inner = eqn.params["jaxpr"]
                 results = self._add(inner, arguments, sources.of_call(own, inner), position)
@@ -137,8 +138,8 @@ class Graph:
         return list(map(read, jaxpr.outvars))
 
     def _add_node(self, eqn: JaxprEqn, source: SourceInfo, inputs: list[Value], position: int) -> list[Value]:
-        mark = marks.of(eqn, source, self.context.policies)
-        node = Node(eqn, "identity" if mark else _name(eqn), source, inputs, position, call=_op_call(eqn))
+        mark, call = marks.of(eqn, source, self.context.policies), _op_call(eqn)
+        node = Node(eqn, "identity" if mark else "op" if call else _name(eqn), source, inputs, position, call=call)
         node.outputs = [Value(var.aval, node, marks=[mark] if mark else []) for var in eqn.outvars]
         if node.name in ("op", "inside_op"):
             self.ops.add(op := notes.innermost(str(eqn.source_info.name_stack)))
@@ -196,10 +197,12 @@ def _closed_over(aval: Any, x: object) -> Value:
     return Value(aval, constant=x) if is_known else Value(aval, closed_over=x)
 
 
+def _is_ours(eqn: JaxprEqn) -> bool:
+    return notes.SCOPE in str(eqn.source_info.name_stack)
+
+
 def _name(eqn: JaxprEqn) -> str:
-    if _op_call(eqn):
-        return "op"
-    if notes.SCOPE in str(eqn.source_info.name_stack):
+    if _is_ours(eqn):
         return "inside_op"
     return "remat2" if checkpoints.params(eqn) else eqn.primitive.name
 

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.extend.source_info_util import SourceInfo
 
@@ -193,6 +194,18 @@ def is_row_product(node: Node) -> bool:
 
 def is_matmul(node: Node) -> bool:
     return node.name in MATMULS and not is_row_product(node)
+
+
+def names_algorithm(dot: Node) -> bool:
+    """Whether a matmul asks for more than a precision."""
+    return isinstance(dot.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+
+
+def slice_index(node: Node) -> tuple[slice, ...]:
+    """The NumPy index that a `slice` stands for."""
+    params = node.params
+    strides = params["strides"] or [1] * len(node.output.shape)
+    return tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
 
 
 def long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:

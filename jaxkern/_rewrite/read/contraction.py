@@ -12,7 +12,17 @@ from jax import lax
 from jaxkern._rewrite.graph import checkpoints, facts, walks
 from jaxkern._rewrite.graph.evaluate import rebind
 from jaxkern._rewrite.graph.graph import Context
-from jaxkern._rewrite.graph.nodes import Node, Value, is_cast, is_matmul, is_reshape, is_view, long_axes
+from jaxkern._rewrite.graph.nodes import (
+    Node,
+    Value,
+    is_cast,
+    is_matmul,
+    is_reshape,
+    is_view,
+    long_axes,
+    names_algorithm,
+    slice_index,
+)
 
 type Axes = tuple[int, ...]
 type Change = Callable[[jax.Array, int], jax.Array]  # Of an array's columns, which lie along this axis.
@@ -148,7 +158,7 @@ class Contraction:
 
     def obstacle(self) -> str | None:
         """Why an op that computes `x @ matrix + bias` cannot take it over, if it cannot."""
-        dtype, precision = self.x.dtype, self.dot.params["precision"]
+        dtype = self.x.dtype
         if self.group_sizes:
             return "its matmuls are calls of ragged_dot, and the fused matmul takes one matrix for all rows"
         if self.batch_axes:
@@ -161,7 +171,7 @@ class Contraction:
             return "a matmul sums over other axes than its input's last, or reorders the rows; transpose outside the op"
         if self.matrix.dtype != dtype or self.dot.output.dtype != dtype:
             return f"a matmul of {dtype} and {self.matrix.dtype} arrays is asked for in {self.dot.output.dtype}"
-        if isinstance(precision, lax.DotAlgorithm | lax.DotAlgorithmPreset):
+        if names_algorithm(self.dot):
             return "a matmul names its own algorithm"
         return None
 
@@ -230,12 +240,10 @@ class Part(NamedTuple):
         if not (node := value.made_by("split", "slice", "unstack")) or not (whole := Contraction.of(node.inputs[0])):
             return None
         shape, params = node.inputs[0].shape, node.params
-        index = [slice(0, size, 1) for size in shape]
         if node.name == "slice":
-            index = list(
-                map(slice, params["start_indices"], params["limit_indices"], params["strides"] or [1] * len(shape))
-            )
+            index = list(slice_index(node))
         else:
+            index = [slice(0, size, 1) for size in shape]
             sizes, place = params.get("sizes", [1] * len(node.outputs)), node.outputs.index(value)
             index[params["axis"]] = slice(int(sum(sizes[:place])), int(sum(sizes[: place + 1])), 1)
         rows = (axis for axis in range(len(shape)) if axis not in whole.column_axes)

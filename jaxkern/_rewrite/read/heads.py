@@ -1,6 +1,5 @@
 """Follows each element of a head through slices, joins, updates and products with tables, to see if it is rotated."""
 
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -9,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxkern._rewrite.graph import facts, walks
-from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_view
+from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_view, slice_index
 from jaxkern._rewrite.graph.walks import same, unbroadcast
 
 _MAX_NODES = 48
@@ -88,9 +87,7 @@ class Heads:
         if is_view(node) or to_complex:
             return [first.reshape(shape)]
         if name == "slice":
-            strides = params["strides"] or itertools.repeat(1)
-            spans = map(slice, params["start_indices"], params["limit_indices"], strides)
-            return [first[(*list(spans)[rank:], ...)]]
+            return [first[(*slice_index(node)[rank:], ...)]]
         if name in ("split", "unstack"):
             sizes = params["sizes"] if name == "split" else [1] * len(node.outputs)
             parts = np.split(first, np.cumsum(sizes)[:-1], axis("axis"))

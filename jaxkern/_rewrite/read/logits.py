@@ -10,7 +10,16 @@ from jax import lax
 
 from jaxkern._ops.softmax.reference import IGNORED, Loss
 from jaxkern._rewrite.graph import facts, walks
-from jaxkern._rewrite.graph.nodes import ELEMENTWISE, FLOATS, Node, Value, is_cast, is_reshape, is_row_reshape
+from jaxkern._rewrite.graph.nodes import (
+    ELEMENTWISE,
+    FLOATS,
+    Node,
+    Value,
+    is_cast,
+    is_reshape,
+    is_row_reshape,
+    slice_index,
+)
 
 _PLAIN = Loss(label_smoothing=0, z_loss=0)
 
@@ -22,7 +31,7 @@ class LogitsPreprocessing(NamedTuple):
     """
 
     start: Value
-    loss: Loss  # With the scale, the soft cap and the clip.
+    loss: Loss = _PLAIN  # With the scale, the soft cap and the clip.
     bias: Value | None = None  # Added to a 16-bit start, before all else.
     steps: tuple[Node, ...] = ()  # The reshapes, slices of the rows and calls of `stop_gradient`, the last first.
 
@@ -132,15 +141,11 @@ class LogitsPreprocessing(NamedTuple):
             rest = each.shape[len(self.start.shape) - 1 :]
             for step in reversed(self.steps):
                 if step.name == "slice":
-                    spans = (step.params[key] or [1] * len(step.output.shape) for key in _SPAN)
-                    each = each[tuple(map(slice, *spans))[:-1]]
+                    each = each[slice_index(step)[:-1]]
                 each = each.reshape((*step.output.shape[:-1], *rest))
             return each
 
         return jax.tree.map(kept, arrays)
-
-
-_SPAN = "start_indices", "limit_indices", "strides"
 
 
 def _biased(node: Node) -> tuple[Value, Value] | None:

@@ -134,10 +134,7 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
         return None
     algebra, leak = LossAlgebra(logits), None
     if cut := _slice_of_rows(algebra):
-        leak = walks.leak(
-            [*walks.upstream(cut.inputs, lambda x: x in algebra.known and not algebra.known[x].equals(X)), cut],
-            cut.outputs,
-        )
+        leak = algebra.leak(cut.outputs)
         algebra = LossAlgebra(cut.output, LOG_PROBABILITY)
     known, statistics = algebra.known, {LOGSUMEXP, PICKED, LOGIT_SUM}
     ends = [value for value in known if any(not set(user.outputs[:1]) & known.keys() for user in value.users)]
@@ -158,7 +155,7 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
 
 def build(found: Match) -> Replacement:
     start, x, cut, algebra, results = found
-    known, kept = algebra.known, LogitsPreprocessing(x, Loss(label_smoothing=0, z_loss=0), steps=(cut,) if cut else ())
+    known, kept = algebra.known, LogitsPreprocessing(x, steps=(cut,) if cut else ())
     used = set().union(*(known[value].quantities for value in results))
     operands = algebra.operands_of(known[value] for value in results)
     # Only whether the loss is smoothed matters to the kernel: it then sums the logits too.
