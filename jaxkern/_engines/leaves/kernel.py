@@ -16,21 +16,30 @@ from jaxkern._gpu.card import WARP, Target
 from jaxkern._gpu.launch import Ref, add_up, launch
 from jaxkern._gpu.layouts import row_layout
 
+# XLA's scheduler counts what a launch overwrites as new memory. If one launch has most of the state, that sets the peak
+# of every schedule, and XLA may pick one that keeps activations for longer.
+_IN_PLACE_LAUNCHES = 4
+_MIN_ELEMENTS = 1 << 25  # Enough work to hide the cost of a launch.
+
 
 def max_leaves(*, arrays: int) -> int:
     """How many leaves with so many arrays each fit one launch. 500 pointers fill the 4 KB that it may always pass."""
     return min(100, 500 // arrays)
 
 
-def batches[Key: Hashable](keys: Sequence[Key], sizes: Sequence[int], limit: int) -> Iterator[tuple[Key, list[int]]]:
+def batches[Key: Hashable](
+    keys: Sequence[Key], sizes: Sequence[int], limit: int, *, in_place: bool = False
+) -> Iterator[tuple[Key, list[int]]]:
     """Groups the indices that have equal keys into launches. Empty leaves stay apart, for they need none."""
     sizes = [size if isinstance(size, int) else 1 for size in sizes]  # Symbolic sizes cannot be sorted.
+    elements = max(sum(sizes) // _IN_PLACE_LAUNCHES, _MIN_ELEMENTS) if in_place else max(sum(sizes), 1)
     groups = collections.defaultdict(list)
     for i in sorted(range(len(keys)), key=sizes.__getitem__):
         groups[keys[i], sizes[i] == 0].append(i)
     for (key, _), members in groups.items():
         # Dealt out in order of size, equal layers make equal launches, which share one compiled kernel.
-        launches = -(-len(members) // limit)
+        by_size = min(sum(sizes[i] for i in members) // elements, len(members))
+        launches = max(pl.cdiv(len(members), limit), by_size)
         for first in range(launches):
             yield key, members[first::launches]
 

@@ -46,7 +46,7 @@ def step(
         keys.append(_Launch(jax.tree.map(jnp.result_type, given[-1]), decays, len(keys) if has_arrays else None))
     new: dict[int, Leaf] = {}
     limit = max_leaves(arrays=max((len(jax.tree.leaves(leaf)) for leaf in leaves), default=1) + (not options.apply))
-    for key, members in batches(keys, [leaf.mu.size for leaf in leaves], limit):
+    for key, members in batches(keys, [leaf.mu.size for leaf in leaves], limit, in_place=True):
         shape = given[members[0]].gradient.shape if has_arrays else ()
         work = jnp.finfo(precision.working(*jax.tree.leaves(key.dtypes))).dtype
         # Only float16 needs these two, so otherwise XLA need not compute them.

@@ -92,6 +92,13 @@ def test_equal_leaves_compile_one_kernel(count):
     assert len(support.kernel_hashes(text)) == 1
 
 
+@pytest.mark.parametrize(("rows", "launches"), [(64, 1), (4096, 4)])
+def test_no_launch_has_most_of_a_large_tree(rows, launches):
+    tx, params = optim.adam(0.1), [jax.ShapeDtypeStruct((rows, 4096), F32)] * 8
+    text = support.cuda_text(functools.partial(optim.step, tx), params, jax.eval_shape(tx.init, params), params)
+    assert text.count("call @bind") == launches
+
+
 @pytest.mark.gpu
 def test_many_leaves_of_many_sizes_update_in_place():
     sizes = [*range(1, 190), 511, 1023, 1024, 1025, 4096, 10**6 + 1]
