@@ -43,6 +43,12 @@ def floats(name: str, value: Any, *, min_rank: int = 0, shape: tuple[int, ...] |
     return x
 
 
+def real_array(name: str, value: Any) -> jax.Array:
+    """`value` as floats, in its own dtype if that is floating-point."""
+    x = array(name, value)
+    return floats(name, x.astype(float) if jnp.issubdtype(x.dtype, jnp.integer) else x)
+
+
 def matrix(name: str, value: Any) -> jax.Array:
     x = floats(name, value)
     if x.ndim != 2:

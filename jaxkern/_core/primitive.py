@@ -175,6 +175,6 @@ mlir.register_lowering(kernel_p, functools.partial(_lower, platform="cpu"))  # A
 @functools.partial(jax.jit, static_argnames=("kernel", "target", "vmap_axes"))
 def _launch_vmapped(kernel: Any, target: Target, vmap_axes: int, operands: Any) -> Any:
     """Launches `kernel` for each index of the leading `vmap_axes` axes."""
-    if not vmap_axes:
+    if not vmap_axes or kernel.takes_vmap_axes:
         return kernel.launch(target, operands)
     return side_by_side(kernel.launch, target, vmap_axes, operands, in_place=kernel.in_place)

@@ -97,6 +97,28 @@ def butterfly(combine: str, registers: Sequence[str], lanes: int) -> str:
     )
 
 
+def int32() -> ir.Type:
+    return ir.IntegerType.get_signless(32)
+
+
+def constant(value: int) -> ir.Value:
+    """An int32 with these bits."""
+    return arith.constant(int32(), int(np.int64(value).astype(np.int32)))
+
+
+def uniform(target: Target, scalar: jax.Array) -> jax.Array:
+    """An int32 that all lanes share, in a form that shows ptxas that they do. It can then branch around a wgmma."""
+    if target.interpret:
+        return scalar
+
+    @plgpu.inline_mgpu(arg_types=[SCALAR], return_type=plgpu.ShapeDtypeStruct((), scalar.dtype, SCALAR))
+    def step(_: Any, value: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        (shared,) = ptx("shfl.sync.idx.b32 $0, $1, 0, 31, -1;", "=r,r", [value.registers.item()], [int32()])
+        return mgpu.FragmentedArray.splat(shared, (), is_signed=True)
+
+    return step(scalar)
+
+
 def elements(register: ir.Value) -> list[ir.Value]:
     """The scalars in a register."""
     return [vector.extract(register, [], [i]) for i in range(ir.VectorType(register.type).shape[0])]

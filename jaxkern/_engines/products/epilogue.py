@@ -13,7 +13,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxkern._engines.products import registers
-from jaxkern._engines.products.plan import BOX, CONSUMERS, Plan
+from jaxkern._engines.products.plan import CONSUMERS, Plan
+from jaxkern._gpu import boxes
+from jaxkern._gpu.boxes import BOX, LAYOUT
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref, store
 
@@ -67,7 +69,7 @@ class Epilogue:
     def scratch(self, dtype: DTypeLike) -> Staging:
         buffers = CONSUMERS * self.plan.buffers
         return Staging(
-            boxes=registers.boxes([buffers, self.arrays], dtype),
+            boxes=boxes.allocate([buffers, self.arrays], dtype),
             loaded=plgpu.Barrier(num_arrivals=self.loads, num_barriers=buffers) if self.loads else None,
             sums=plgpu.SMEM((CONSUMERS, _SUM_FLOATS), jnp.float32) if self.sums_columns else None,
         )
@@ -100,7 +102,7 @@ class Epilogue:
                     per_column=jax.tree.map(lambda each: _spread(each, axis=1), per_column),
                 )
                 starts = range(c, self.plan.columns, self.tile_columns)
-                columns = column + c + plgpu.broadcasted_iota(jnp.int32, (BOX, BOX), 1, layout=registers.LAYOUT)
+                columns = column + c + plgpu.broadcasted_iota(jnp.int32, (BOX, BOX), 1, layout=LAYOUT)
                 results = self.formula([accumulator[r : r + BOX, s : s + BOX] for s in starts], columns, given)
                 tile.store(r, c, jax.tree.leaves(out.elements), jax.tree.leaves(results.elements))
                 along_rows[r].append(_along_rows(self.target, results, columns))
@@ -146,19 +148,19 @@ class _Tile:
         buffer = self._buffer(r, c)
         if self.sources:
             plgpu.barrier_wait(self.staging.loaded.at[buffer])
-        boxes = (self.staging.boxes.at[buffer, i] for i in range(len(self.sources)))
-        return [registers.load(self.epilogue.target, box).astype(jnp.float32) for box in boxes]
+        loaded = (self.staging.boxes.at[buffer, i] for i in range(len(self.sources)))
+        return [boxes.load(self.epilogue.target, box).astype(jnp.float32) for box in loaded]
 
     def store(self, r: int, c: int, refs: list[Ref], values: list[jax.Array]) -> None:
         buffers = min(self.epilogue.plan.buffers, len(self.pieces))
-        boxes = [self.staging.boxes.at[self._buffer(r, c), i] for i in range(len(refs))]
-        values = [value.astype(box.dtype) for box, value in zip(boxes, values, strict=True)]
+        staged = [self.staging.boxes.at[self._buffer(r, c), i] for i in range(len(refs))]
+        values = [value.astype(box.dtype) for box, value in zip(staged, values, strict=True)]
         if not self.sources:  # Otherwise the fetch has already waited for the buffer.
             plgpu.wait_smem_to_gmem(buffers - 1, wait_read_only=True)
-        for box, value in zip(boxes, values, strict=True):
-            registers.store(self.epilogue.target, box, value)
+        for box, value in zip(staged, values, strict=True):
+            boxes.store(self.epilogue.target, box, value)
         plgpu.commit_smem()
-        for box, ref in zip(boxes, refs, strict=True):
+        for box, ref in zip(staged, refs, strict=True):
             plgpu.copy_smem_to_gmem(box, self._window(ref, r, c), commit_group=False)
         plgpu.commit_smem_to_gmem_group()
         self._fetch(self.pieces[self.pieces.index((r, c)) + buffers :][:1])
@@ -180,11 +182,11 @@ class _Tile:
 
 
 def _vector(ref: Ref, start: jax.Array, *, axis: int) -> jax.Array:
-    return plgpu.load(ref.at[pl.ds(start, BOX)], layout=registers.LAYOUT.reduce(1 - axis), optimized=False)
+    return plgpu.load(ref.at[pl.ds(start, BOX)], layout=LAYOUT.reduce(1 - axis), optimized=False)
 
 
 def _spread(vector: jax.Array, *, axis: int) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (BOX, BOX), [axis]), registers.LAYOUT)
+    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (BOX, BOX), [axis]), LAYOUT)
 
 
 def _along_rows(target: Target, results: Outputs, columns: jax.Array) -> Outputs:

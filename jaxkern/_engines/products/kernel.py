@@ -15,8 +15,9 @@ from jax.typing import DTypeLike
 from jaxkern._core import dot, precision
 from jaxkern._engines.products.epilogue import Epilogue, Inputs, Outputs, Staging
 from jaxkern._engines.products.pipeline import Pipeline, Stages
-from jaxkern._engines.products.plan import ALIGNMENT, BOX, CONSUMERS, Plan
+from jaxkern._engines.products.plan import CONSUMERS, Plan
 from jaxkern._engines.products.schedule import Schedule
+from jaxkern._gpu.boxes import ALIGNMENT, BOX
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref, launch, overwrite
 

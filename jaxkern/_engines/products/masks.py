@@ -12,9 +12,8 @@ import numpy as np
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 
-from jaxkern._engines.products.plan import BOX
-from jaxkern._engines.products.registers import LAYOUT
 from jaxkern._gpu import inline
+from jaxkern._gpu.boxes import BOX, LAYOUT
 from jaxkern._gpu.card import Target
 
 # In wgmma's layout, a thread has these columns of two rows, counted from its first.

@@ -12,8 +12,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxkern._engines.products import registers
-from jaxkern._engines.products.plan import BOX, CONSUMERS, Plan
+from jaxkern._engines.products.plan import CONSUMERS, Plan
 from jaxkern._engines.products.schedule import Schedule
+from jaxkern._gpu import boxes
+from jaxkern._gpu.boxes import BOX
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
 
@@ -34,12 +36,12 @@ class Pipeline:
     transposed: bool
 
     def scratch(self, dtype: DTypeLike) -> Stages:
-        plan, boxes = self.plan, self.plan.columns // BOX
+        plan, count = self.plan, self.plan.columns // BOX
         readers: dict[str, Any] = {"num_arrivals": 1, "num_barriers": self.stages}
         return Stages(
-            x=registers.boxes([self.stages], dtype, rows=plan.rows),
-            matrix=registers.boxes([self.stages, boxes], dtype),
-            full=plgpu.Barrier(num_arrivals=1 + boxes, num_barriers=self.stages * CONSUMERS),
+            x=boxes.allocate([self.stages], dtype, rows=plan.rows),
+            matrix=boxes.allocate([self.stages, count], dtype),
+            full=plgpu.Barrier(num_arrivals=1 + count, num_barriers=self.stages * CONSUMERS),
             empty=plgpu.ClusterBarrier(collective_axes=("block",), **readers)
             if plan.cluster_size > 1
             else plgpu.Barrier(**readers),

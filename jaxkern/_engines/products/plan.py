@@ -6,11 +6,9 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 
 from jaxkern._gpu import card
+from jaxkern._gpu.boxes import ALIGNMENT, BOX
 from jaxkern._gpu.card import Card
 
-# A box is what one TMA copy moves and one wgmma reads: 64 16-bit elements fill a row of the 128-byte swizzle.
-BOX = 64
-ALIGNMENT = 8  # TMA needs every row to start at a multiple of 16 bytes.
 CONSUMERS = 2  # Warpgroups that multiply. One more loads.
 _BARRIER_BYTES, _MAX_STAGES = 1024, 8
 _SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 23

@@ -1,12 +1,7 @@
-"""What moves between a warpgroup's registers and its boxes in shared memory: wgmma, loads and stores.
+"""The steps of a matmul and its epilogue that Pallas cannot express. Each has a twin for the interpreter.
 
-Pallas does these only on refs that are tiled by (8, 64), and TMA can fill such a ref only from an array that the tiling
-divides. So the refs here are only swizzled, which lays a box out in the same way, and inline code views them as tiled.
-One wgmma can then also span boxes from different matrices. Each step has a twin in plain Pallas, for the interpreter.
+One wgmma here can span boxes from different matrices.
 """
-
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -17,24 +12,15 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import nvvm
 
 from jaxkern._core import precision
-from jaxkern._engines.products.plan import BOX
 from jaxkern._gpu import inline
+from jaxkern._gpu.boxes import BOX, LAYOUT, READ_BOX, SWIZZLE_BYTES, in_mosaic, tiled
 from jaxkern._gpu.card import Target
-from jaxkern._gpu.launch import WRITE_REF, Ref, ref_type
+from jaxkern._gpu.launch import WRITE_REF, Ref
 
-LAYOUT = plgpu.Layout.WGMMA
-_SWIZZLE_BYTES = 2 * BOX
-_SWIZZLE = (plgpu.SwizzleTransform(_SWIZZLE_BYTES),)  # type: ignore[abstract]
-_READ, _WRITE = (ref_type(_SWIZZLE, write=write) for write in (False, True))
 # `LAYOUT` with one float a register. With pairs, LLVM moves registers around while a wgmma is still writing them.
 _ACCUMULATOR = plgpu.Layout.TILED(
     plgpu.Tiling(((64, 8), (16, 8), (8, 8), (2,), (1,))), warp_dims=(-8,), lane_dims=(-4, -3), vector_dim=-1
 )
-
-
-def boxes(leading: Sequence[int], dtype: Any, rows: int = BOX) -> Any:
-    """Shared memory for an array of boxes."""
-    return plgpu.SMEM((*leading, rows, BOX), dtype, transforms=_SWIZZLE)
 
 
 def zeros(target: Target, shape: tuple[int, int]) -> jax.Array:
@@ -46,7 +32,7 @@ def zeros(target: Target, shape: tuple[int, int]) -> jax.Array:
         zero = mgpu.FragmentedArray.splat(mgpu.c(0.0, ir.F32Type.get()), shape, _ACCUMULATOR.to_mgpu())
         return mgpu.WGMMAAccumulator.from_registers(zero).value
 
-    return _inline(emit, [], plgpu.ShapeDtypeStruct(shape, jnp.float32, _ACCUMULATOR))
+    return in_mosaic(emit, [], plgpu.ShapeDtypeStruct(shape, jnp.float32, _ACCUMULATOR))
 
 
 def wgmma(target: Target, accumulator: jax.Array, x: Ref, matrix: Ref, *, transposed: bool) -> jax.Array:
@@ -64,43 +50,22 @@ def wgmma(target: Target, accumulator: jax.Array, x: Ref, matrix: Ref, *, transp
 
     def emit(accumulator: mgpu.FragmentedArray, x: ir.Value, matrix: ir.Value) -> mgpu.FragmentedArray:
         if transposed:
-            matrix = mgpu.memref_transpose(_tiled(mgpu.memref_fold(matrix, 0, 2)), (1, 0, 3, 2))
+            matrix = mgpu.memref_transpose(tiled(mgpu.memref_fold(matrix, 0, 2)), (1, 0, 3, 2))
         else:
             matrix = mgpu.memref_transpose(mgpu.memref_unfold(matrix, 1, (None, 8)), (1, 0, 2, 3))
         before = mgpu.WGMMAAccumulator.from_registers(accumulator, sync=False)
-        after = mgpu.wgmma(before, _tiled(x), matrix, swizzle=_SWIZZLE_BYTES)
+        after = mgpu.wgmma(before, tiled(x), matrix, swizzle=SWIZZLE_BYTES)
         nvvm.wgmma_commit_group_sync_aligned()
         return after.value
 
     result = plgpu.ShapeDtypeStruct(accumulator.shape, jnp.float32, _ACCUMULATOR)
-    return _inline(emit, [(accumulator, _ACCUMULATOR), (x, _READ), (matrix, _READ)], result)
+    return in_mosaic(emit, [(accumulator, _ACCUMULATOR), (x, READ_BOX), (matrix, READ_BOX)], result)
 
 
 def finish(accumulator: jax.Array) -> jax.Array:
     """Waits for every wgmma, and returns the accumulator."""
     plgpu.wgmma_wait(0)
     return plgpu.layout_cast(accumulator, LAYOUT)
-
-
-def load(target: Target, box: Ref) -> jax.Array:
-    if target.interpret:
-        return box[...]
-
-    def emit(box: ir.Value) -> mgpu.FragmentedArray:
-        return mgpu.FragmentedArray.load_tiled(_tiled(box), swizzle=_SWIZZLE_BYTES, layout=LAYOUT.to_mgpu())
-
-    return _inline(emit, [(box, _READ)], plgpu.ShapeDtypeStruct(box.shape, box.dtype, LAYOUT))
-
-
-def store(target: Target, box: Ref, value: jax.Array) -> None:
-    if target.interpret:
-        box[...] = value
-        return
-
-    def emit(box: ir.Value, value: mgpu.FragmentedArray) -> None:
-        value.store_tiled(_tiled(box), swizzle=_SWIZZLE_BYTES)
-
-    _inline(emit, [(box, _WRITE), (value, LAYOUT)], None)
 
 
 def row_max(target: Target, value: jax.Array) -> jax.Array:
@@ -126,15 +91,6 @@ def column_sums(target: Target, value: jax.Array, scratch: Ref) -> jax.Array:
     if target.interpret:
         return jnp.sum(value, axis=0)
     result = plgpu.ShapeDtypeStruct(value.shape[1:], value.dtype, LAYOUT.reduce(0))
-    return _inline(
+    return in_mosaic(
         lambda value, scratch: value.reduce("add", 0, scratch), [(value, LAYOUT), (scratch, WRITE_REF)], result
     )
-
-
-def _tiled(box: ir.Value) -> ir.Value:
-    return mgpu.memref_unfold(mgpu.memref_unfold(box, 0, (None, 8)), 1, (1, None))
-
-
-def _inline(emit: Callable[..., Any], args: Sequence[tuple[Any, Any]], result: Any) -> Any:
-    step = plgpu.inline_mgpu(arg_types=[kind for _, kind in args], return_type=result)(lambda _, *args: emit(*args))
-    return step(*(arg for arg, _ in args))

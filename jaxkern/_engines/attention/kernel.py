@@ -1,0 +1,84 @@
+"""Turns a formula on a tile of rows into a kernel for compute capability 9.0."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from jaxkern._engines.attention import wgmma
+from jaxkern._engines.attention.pipeline import Inputs, Pipeline, Scratch, slot
+from jaxkern._engines.attention.plan import CONSUMERS
+from jaxkern._engines.attention.schedule import Place
+from jaxkern._engines.attention.tiles import Rows
+from jaxkern._gpu import inline
+from jaxkern._gpu.launch import Ref, launch
+
+# Three warpgroups share 512 registers a lane. The one that only loads gives most of its part to the others.
+_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+
+
+def map_tiles(
+    formula: Callable[[Rows, Any, Ref], None],
+    inputs: Inputs,
+    pipeline: Pipeline,
+    *,
+    name: str,
+    out_type: Any,
+    sums: jax.Array | None = None,
+) -> tuple[Any, jax.Array | None]:
+    """Runs `formula(Rows, refs of the results, a ref of sums)` on every tile. Returns the results and the sums."""
+    target = pipeline.target
+
+    def body(inputs: Inputs, counter: Ref, sums: Ref, out: Any, scratch: Scratch) -> None:
+        warpgroup = lax.axis_index("warpgroup")
+
+        @pl.when(warpgroup == CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
+            pipeline.produce(scratch, inputs, counter)
+
+        def receive(tiles: jax.Array) -> list[jax.Array]:
+            buffer = slot(scratch.places, tiles)
+            plgpu.barrier_wait(scratch.places.full.at[buffer])
+            numbers = (scratch.places.buffers[buffer, i] for i in range(len(Place._fields) + 1))
+            return [inline.uniform(target, number) for number in numbers]
+
+        def run_tile(state: list[jax.Array]) -> list[jax.Array]:
+            *place, steps, tiles_before, steps_before = state
+            plgpu.barrier_arrive(scratch.places.empty.at[slot(scratch.places, tiles_before)])
+            plgpu.barrier_wait(scratch.rows.full.at[slot(scratch.rows, tiles_before)])
+            formula(Rows(pipeline, scratch, inputs, Place(*place), steps, tiles_before, steps_before), out, sums)
+            return [*receive(tiles_before + 1), tiles_before + 1, steps_before + steps]
+
+        @pl.when(warpgroup < CONSUMERS)
+        def _() -> None:
+            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+            if pipeline.plan.takes_turns:
+                pl.when(warpgroup == 1)(lambda: wgmma.give_turn(target))
+            zero = jnp.int32(0)
+            lax.while_loop(lambda state: state[-3] > 0, run_tile, [*receive(zero), zero, zero])
+            if pipeline.plan.takes_turns:
+                pl.when(warpgroup == 0)(lambda: wgmma.await_turn(target))
+            plgpu.wait_smem_to_gmem(0)
+
+    def run(inputs: Inputs, counter: jax.Array, sums: jax.Array | None) -> tuple[Any, jax.Array | None]:
+        counter_ref, sums_ref = jax.tree.map(jax.new_ref, (counter, sums))
+        kernel = launch(
+            lambda inputs, out, scratch: body(inputs, counter_ref, sums_ref, out, scratch),
+            target,
+            name=name,
+            clusters=pipeline.schedule.blocks,
+            out_type=(out_type,),
+            scratch_types={"scratch": pipeline.scratch(inputs)},
+            warpgroups=CONSUMERS + 1,
+            reduction_bytes=0,
+            approx_math=True,
+        )
+        return kernel(inputs)[0], jax.tree.map(jax.freeze, sums_ref)
+
+    with jax.enable_x64(False):  # Pallas would count its loops in 64 bits.
+        return jax.jit(run)(inputs, *lax.optimization_barrier((jnp.zeros(1, jnp.int32), sums)))
