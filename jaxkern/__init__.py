@@ -1,6 +1,7 @@
 """Pallas GPU kernels for the memory-bound steps of a transformer."""
 
 from jaxkern._core.backend import use_backend
+from jaxkern._ops.attention.api import dot_product_attention
 from jaxkern._ops.awq.api import dequantize_awq
 from jaxkern._ops.linear_loss.api import linear_cross_entropy
 from jaxkern._ops.mlp.api import gated_mlp, mlp
@@ -22,6 +23,7 @@ __all__ = [
     "col_sum",
     "cross_entropy",
     "dequantize_awq",
+    "dot_product_attention",
     "explain",
     "gated_mlp",
     "layer_norm",

@@ -47,6 +47,8 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
 
     x, wide, heads = normal(rows, 768).astype(jnp.bfloat16), normal(rows // 8 + 1, 8197), normal(2, rows, 3, 64)
     narrow, up = x[:, :200], normal(200, 1032) / 14  # With a matrix this small, "auto" takes the fused matmul.
+    length = min(rows, 300)
+    query, key = (normal(2, length, count, 64).astype(jnp.bfloat16) for count in (2, 1))
     calls: list[tuple[typing.Any, ...]] = [
         (jk.layer_norm, wide, normal(8197), normal(8197)),
         (jk.rms_norm, x, normal(768)),
@@ -61,6 +63,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.linear_cross_entropy, narrow, normal(200, 1001) / 14, np.arange(rows) % 1001),
         (jk.gated_mlp, narrow, up, up[::-1], up.T),
         (jk.mlp, narrow, up, up.T, normal(1032), normal(200)),
+        (jk.dot_product_attention, query, key, key[::-1], None, rng.random((2, 1, length, length)) < 0.5),
         (jk.argmax, wide),
         (jk.row_sum, x),
         (jk.col_sum, x),
@@ -104,7 +107,7 @@ def main() -> int:
             failures += 1
             verdict = f"FAILED ({type(error).__name__}: {' '.join(str(error).split())[:300]})"
         choice = choices.buffer[0].getMessage().split(": ", 1)[1] if choices.buffer else "no backend"
-        print(f"{name:<22}{verdict}: {choice}", flush=True)
+        print(f"{name:<23}{verdict}: {choice}", flush=True)
     print(f"\n{failures} failed." if failures else "\nEvery op matches its reference.")
     return int(failures > 0)
 

@@ -1,5 +1,6 @@
 """Each op in plain jnp, with the same arguments less `backend`. The "xla" backend runs this code."""
 
+from jaxkern._ops.attention.reference import dot_product_attention
 from jaxkern._ops.awq.reference import dequantize_awq
 from jaxkern._ops.linear_loss.reference import linear_cross_entropy
 from jaxkern._ops.mlp.reference import gated_mlp, mlp
@@ -16,6 +17,7 @@ __all__ = [
     "col_sum",
     "cross_entropy",
     "dequantize_awq",
+    "dot_product_attention",
     "gated_mlp",
     "layer_norm",
     "linear_cross_entropy",

@@ -16,7 +16,7 @@ __all__ = ["assert_matches_reference"]
 
 # Relative L2 error. Sums over rows and softmax get 1e-5 in float32.
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
-_WITH_PRODUCTS = ("gated_mlp", "mlp", "linear_cross_entropy")
+_WITH_PRODUCTS = ("gated_mlp", "mlp", "linear_cross_entropy", "dot_product_attention")
 _ROUNDINGS = 4  # Each of two programs errs at each of a few roundings.
 
 
@@ -74,16 +74,17 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
 
     # A gradient is a sum over rows if its argument, such as a scale or a table, serves many of them.
     shape_of_rows = max([*inputs.values(), *jax.tree.leaves(results)], key=lambda x: (x.ndim, x.size)).shape
-    is_softmax = name in ("softmax", "log_softmax", "cross_entropy", "linear_cross_entropy")
+    is_softmax = name.endswith(("softmax", "cross_entropy", "attention"))
     found, wanted = _named(results, gradients), _named(expected, expected_gradients)
     limits = {}
     for key, got in found.items():
         summed = is_softmax or (name == "col_sum" if key.startswith("result") else got.shape != shape_of_rows)
         limits[key] = 1e-5 if summed and got.dtype == jnp.float32 else _TOLERANCES[got.dtype.name]
     if name in _WITH_PRODUCTS:
+        of_operands = _TOLERANCES[next(iter(inputs.values())).dtype.name]
         plain, pullback = jax.vjp(lambda inputs: getattr(reference, name)(**others | inputs), inputs)
         for key, rival in _named(plain, *pullback(cotangents)).items():
-            limits[key] = max(limits[key], _TOLERANCES[inputs["x"].dtype.name], 1.25 * _error(rival, wanted[key]))
+            limits[key] = max(limits[key], of_operands, 1.25 * _error(rival, wanted[key]))
     for key, got in found.items():
         _assert_close(f"{name}: {key}", got, wanted[key], limits[key])
 

@@ -206,6 +206,16 @@ def mlp_oracle(x, up, down, up_bias=0.0, down_bias=0.0, activation="gelu"):
     return ACTIVATION_ORACLES[activation](x @ up + up_bias) @ down + down_bias
 
 
+def attention_oracle(query, key, value, bias=0.0, visible=True, softcap=None, scale=None):
+    key, value = (jnp.repeat(x, query.shape[-2] // x.shape[-2], axis=-2) for x in (key, value))
+    wide = jnp.promote_types(query.dtype, F32)
+    scores = jnp.einsum("...thd,...shd->...hts", query, key, preferred_element_type=wide)
+    scores *= query.shape[-1] ** -0.5 if scale is None else scale
+    scores = softcap * jnp.tanh(scores / softcap) if softcap else scores
+    weights = jax.nn.softmax(jnp.where(visible, scores + bias, -1e30))
+    return jnp.einsum("...hts,...shd->...thd", weights.astype(value.dtype), value)
+
+
 def awq_oracle(qweight, scales, qzeros):
     def unpack(words):
         nibbles = [(words >> 4 * [0, 2, 4, 6, 1, 3, 5, 7].index(column)) & 15 for column in range(8)]

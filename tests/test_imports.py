@@ -55,7 +55,9 @@ def test_no_module_imports_a_later_layer_and_none_are_in_a_cycle():
     graphlib.TopologicalSorter(IMPORTS).prepare()
 
 
-@pytest.mark.parametrize(("engine", "other"), list(itertools.permutations(["rows", "leaves", "products", "attention"], 2)))
+@pytest.mark.parametrize(
+    ("engine", "other"), list(itertools.permutations(["rows", "leaves", "products", "attention"], 2))
+)
 def test_the_engines_do_not_know_each_other(engine, other):
     imports = set().union(*(IMPORTS[name] for name in FILES if name.startswith(f"jaxkern._engines.{engine}")))
     assert imports and not [name for name in imports if name.startswith(f"jaxkern._engines.{other}")]

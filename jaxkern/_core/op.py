@@ -29,6 +29,7 @@ class Kernel(abc.ABC):
     in_place = False  # Whether it writes to its operands through refs, which vmap cannot batch.
     takes_vmap_axes = False  # Whether `launch` itself takes the leading axes that vmap gives to every operand.
     counted_by_explain = True  # As a call of its op. Of an op's forward kernels, one is.
+    remark: ClassVar[str] = ""  # What `explain` says beside it.
     # An axis that it sums along and whose sums it then uses. Where devices split that axis, `steps` run in its place.
     exchanged_axis: ClassVar[str | None] = None
 

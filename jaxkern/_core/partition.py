@@ -20,6 +20,9 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jaxkern._core import digest
 from jaxkern._core.signature import Axes, Names, Placement, Signature, is_whole, mesh_axes, spec, splittable
 
+_CUDNN_CALLS = (f"__cudnn$fmha{bias}Softmax{way}" for bias in ("", "ScaleBias") for way in ("", "Backward"))
+_CUSTOM_CALLS = ("mosaic_gpu_v2", "AllocateBuffer", *_CUDNN_CALLS)  # What a launch may hold.
+
 
 def launch_on_shards(call: Any, arrays: Sequence[jax.Array], platform: str, devices: int) -> list[jax.Array]:
     """Launches a `primitive.Call` on every device's shard of `arrays`, and joins the results."""
@@ -194,7 +197,7 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: 
     # that time, and keeps their kernels the same to the byte, so that they are compiled once too.
     @functools.cache
     def lowered(call: Any, replicas: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
-        allowed = [export.DisabledSafetyCheck.custom_call(name) for name in ("mosaic_gpu_v2", "AllocateBuffer")]
+        allowed = [export.DisabledSafetyCheck.custom_call(name) for name in _CUSTOM_CALLS]
         with jax.set_mesh(None):
             launch = jax.jit(_launcher(call, replicas))
             return export.export(launch, platforms=[platform], disabled_checks=allowed)(*shards).call

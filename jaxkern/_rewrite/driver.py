@@ -10,7 +10,7 @@ from jax import export
 from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jaxkern._core import backend, notes
-from jaxkern._rewrite import streams
+from jaxkern._rewrite import hoist, streams
 from jaxkern._rewrite.graph import checkpoints, evaluate, facts
 from jaxkern._rewrite.graph.canonical import canonicalize
 from jaxkern._rewrite.graph.graph import Context, Graph
@@ -127,6 +127,9 @@ def _with_new_bodies(node: Node, outer: Context) -> evaluate.Evaluator | None:
         if any(new):
             jaxprs = tuple(jaxpr or old for jaxpr, (old, _) in zip(new, each, strict=True))
             params[key] = jaxprs if node.name == "cond" else jaxprs[0]
+            around = {"remat2": hoist.around_checkpoint, "scan": hoist.around_scan}.get(node.name)
+            if around and (hoisted := around(params)):
+                return hoisted
             params = checkpoints.equation_params(node.eqn, params) if node.name == "remat2" else params
             return lambda *arrays: evaluate.rebind(node, arrays, params)
     return None

@@ -125,6 +125,7 @@ def _bodies(node: Node, in_jit: bool) -> list[tuple[Jaxpr, list[Facts]]]:
 def _remarks(node: Node, call: Call, scopes: str) -> str:
     """What there is to say of a call that runs on its kernel."""
     remarks = ["placed by accelerate"] if notes.SCOPE + PLACED in scopes else []
+    remarks += filter(None, [call.kernel.remark])
 
     def passes(user: Node) -> bool:
         if user.eqn.primitive is notes.note_p and user.params["note"].kind == "remark":

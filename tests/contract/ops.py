@@ -102,7 +102,7 @@ class Op:
             functools.partial(self.oracle, dtype),
             *self.inputs(dtype, shape),
             tolerance=tolerance,
-            products="m" in self.arguments,
+            products="m" in self.arguments or self.narrow,
         )
 
 
@@ -140,6 +140,17 @@ def narrowed(op):
         return jax.reshard(y.astype(x.dtype), sharding) if sharding.mesh.explicit_axes else y.astype(x.dtype)
 
     return call
+
+
+def attention(query, key, value):
+    """With one key head, and a cap, which keeps it off cuDNN."""
+    key, value = (x.astype(query.dtype).mean(-2, keepdims=True) for x in (key, value))
+    return jk.dot_product_attention(query, key, value, is_causal=True, softcap=4.0)
+
+
+def attention_oracle(dtype, query, key, value):
+    key, value = (x.mean(-2, keepdims=True) for x in (key, value))
+    return support.attention_oracle(query, key, value, visible=np.tri(query.shape[-3], dtype=bool), softcap=4.0)
 
 
 def linear_loss(x, kernel, labels, bias):
@@ -197,6 +208,7 @@ OPS = [
     Op("linear_cross_entropy", narrowed(linear_loss), "xmlv", untyped(support.linear_loss_oracle, **LOSS), ("linear_cross_entropy",) * 2, narrow=True),
     Op("gated_mlp", narrowed(jk.gated_mlp), "xmmm", untyped(support.gated_mlp_oracle), passes("mlp"), narrow=True),
     Op("mlp", narrowed(jk.mlp), "xmmvv", untyped(support.mlp_oracle), passes("mlp"), narrow=True),
+    Op("attention", narrowed(attention), "xxx", attention_oracle, ("attention_forward", "attention_dquery", "attention_dkey"), narrow=True),
     Op("argmax", lambda x: x * jk.argmax(x)[..., None].astype(x.dtype), "x", lambda _, x: x * x.argmax(-1)[..., None], ("argmax",)),
     Op("row_sum", jk.row_sum, "x", lambda _, x: x.sum(-1), ("row_sum",)),
     Op("col_sum", jk.col_sum, "x", lambda _, x: x.sum(tuple(range(x.ndim - 1))), ("col_sum",), 1e-5),
@@ -205,5 +217,7 @@ OPS = [
 ]  # fmt: skip
 
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
+# Ops that take each token by itself. tests/ops/attention has the meshes that suit attention.
+every_tokenwise_op = pytest.mark.parametrize("op", [op for op in OPS if op.name != "attention"], ids=lambda op: op.name)
 # Ops for which a batch gives what its examples give one by one.
 every_rowwise_op = pytest.mark.parametrize("op", [op for op in OPS if op.name != "col_sum"], ids=lambda op: op.name)

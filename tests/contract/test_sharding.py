@@ -21,7 +21,7 @@ from jaxkern import optim
 from jaxkern._core import primitive
 from jaxkern._core.op import Kernel
 from tests import support
-from tests.contract.ops import OPS, SHAPE, every_op, every_rowwise_op
+from tests.contract.ops import OPS, SHAPE, every_op, every_rowwise_op, every_tokenwise_op
 from tests.support import assert_close, make_mesh
 
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
@@ -104,7 +104,7 @@ def assert_local(op, text, tokens_split):
     )  # XLA sums those gradients as it likes.
 
 
-@every_op
+@every_tokenwise_op
 @pytest.mark.parametrize(
     ("kind", "axes", "local"),
     [
@@ -206,7 +206,7 @@ def test_kernel_bodies_on_split_features(op):
         run_sharded(op, make_mesh(EXPLICIT, EXPLICIT), FEATURES, shape=(4, 3, 1, 64))
 
 
-@every_op
+@every_tokenwise_op
 def test_kernel_bodies_on_an_explicit_mesh(op):
     mesh = make_mesh(EXPLICIT, EXPLICIT)
     with jk.use_backend("interpret"):

@@ -44,9 +44,9 @@ def written_out(q):
 )
 def test_a_softmax_between_two_matmuls(attention):
     found = [
-        each for each in misses(attention, jax.ShapeDtypeStruct((2, 64, 3, 32), BF16)) if each.op != "cross_entropy"
+        each for each in misses(attention, jax.ShapeDtypeStruct((2, 64, 3, 32), F32)) if each.op != "cross_entropy"
     ]
-    assert [(each.op, each.count) for each in found] == [("dot_product_attention", 1)] and "cudnn" in found[0].reason
+    assert [(each.op, each.count) for each in found] == [("dot_product_attention", 1)] and "float32" in found[0].reason
 
 
 @pytest.mark.parametrize(

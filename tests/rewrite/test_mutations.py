@@ -157,12 +157,22 @@ def clipped_loss(m, x, other, scale):
     return optax.softmax_cross_entropy_with_integer_labels(clipped, LABELS[:, 5:] % N)
 
 
+def attention(m, x, other, scale):
+    q, k, v = (m(each).astype(BF16) for each in (x / 2, other, other[::-1] + 1))
+    scores = m(jnp.einsum(m.pick("bqd,bkd->bqk", "bqd,bkd->bkq", "bqd,kbd->bqk"), q, k).astype(jnp.float32))
+    visible = m.pick(jnp.greater_equal, jnp.less, jnp.not_equal)(jnp.arange(N)[:, None] + m.pick(0, -2), jnp.arange(N))
+    scores = m(jnp.where(visible, m(2 * jnp.tanh(scores / 4)) + scale, m.pick(-1e9, -1.0, 1.0)))
+    weights = m(jnp.exp(scores - m(scores.max(m.pick(-1, 1), keepdims=True))))
+    weights = m(weights / m.sum(m.pick(weights, jnp.exp(scores)))) * (LABELS > 1)
+    return jnp.einsum(m.pick("bqk,bkd->bqd", "bkq,bkd->bqd", "bqk,kbd->bqd"), weights.astype(BF16), v)
+
+
 def stepwise(f):
     """Traces `f` as jit does, and runs it a primitive at a time. All mutants then share what XLA has compiled."""
     return lambda *args: list(map(jnp.asarray, jaxpr_as_fun(jax.make_jaxpr(f)(*args))(*jax.tree.leaves(args))))
 
 
-IN_BFLOAT16 = tied, mlp, stacked_mlp, clipped_loss
+IN_BFLOAT16 = tied, mlp, stacked_mlp, clipped_loss, attention
 IN_FLOAT32 = (
     rms_norm,
     layer_norm,

@@ -9,7 +9,6 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._engines.attention import wgmma
 from jaxkern._engines.attention.pipeline import Inputs, Pipeline, Scratch, slot
 from jaxkern._engines.attention.plan import CONSUMERS
 from jaxkern._engines.attention.schedule import Place
@@ -57,12 +56,8 @@ def map_tiles(
         @pl.when(warpgroup < CONSUMERS)
         def _() -> None:
             plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-            if pipeline.plan.takes_turns:
-                pl.when(warpgroup == 1)(lambda: wgmma.give_turn(target))
             zero = jnp.int32(0)
             lax.while_loop(lambda state: state[-3] > 0, run_tile, [*receive(zero), zero, zero])
-            if pipeline.plan.takes_turns:
-                pl.when(warpgroup == 0)(lambda: wgmma.await_turn(target))
             plgpu.wait_smem_to_gmem(0)
 
     def run(inputs: Inputs, counter: jax.Array, sums: jax.Array | None) -> tuple[Any, jax.Array | None]:

@@ -20,11 +20,9 @@ class Plan:
         stages: How many steps' operands shared memory holds.
         row_buffers: How many tiles of rows it holds.
         result_boxes: The boxes through which each warpgroup stores its results.
-        takes_turns: Whether the warpgroups wait for each other, so that one multiplies during the other's softmax.
     """
 
     step: int = TILE
     stages: int = 2
     row_buffers: int = 1
     result_boxes: int = 1
-    takes_turns: bool = False

@@ -26,7 +26,6 @@ _SWIZZLED = 1 << 30 | 8 * _ROW_BYTES >> 4
 _END_OF_BLOCK = """
     .reg .pred never; .reg .b32 depth; mov.b32 depth, %nctaid.z; setp.eq.b32 never, depth, 0;
     @!never bra.uni done; again: nanosleep.u32 1; @never bra.uni again; done:"""
-_TURNS = 8  # The first of two named barriers. Mosaic's own are below it.
 
 
 def scores(target: Target, rows: Ref, columns: Ref, width: int) -> jax.Array:
@@ -90,17 +89,6 @@ def finish(
         return [list(itertools.islice(out, len(tile))) for tile in tiles]
 
     return inline.call(emit, [(x, LAYOUT) for x in values], [(x.shape, x.dtype, LAYOUT) for x in values])
-
-
-def await_turn(target: Target) -> None:
-    """Waits until the other warpgroup has called `give_turn`."""
-    if not target.interpret:
-        inline.run("bar.sync $0, 256;", "r", [(_TURNS + lax.axis_index("warpgroup"), inline.SCALAR)])
-
-
-def give_turn(target: Target) -> None:
-    if not target.interpret:
-        inline.run("bar.arrive $0, 256;", "r", [(_TURNS + 1 - lax.axis_index("warpgroup"), inline.SCALAR)])
 
 
 def _read(boxes: Ref) -> jax.Array:

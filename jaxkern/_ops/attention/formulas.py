@@ -113,7 +113,7 @@ class _Scores:
 def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, _: None) -> None:
     """The rows are queries, and the columns keys and values. One step's softmax overlaps the last step's sum."""
     target, vectors, dtype = rows.target, rows.vectors(), out.output.dtype
-    biased, takes_turns = out.peak is not None, rows.pipeline.plan.takes_turns
+    biased = out.peak is not None
 
     def softmax(step: Step, products: jax.Array, old: jax.Array) -> tuple[jax.Array, ...]:
         """The weights, the new maximum, the factor for all that was summed under the old one, and the weights' sum."""
@@ -132,13 +132,9 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, _: 
     def next_step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         total, weights, largest, normaliser = state
         step, last = _started(rows, i), rows.step(i - 1)
-        if takes_turns:
-            wgmma.await_turn(target)
         products = step.scores(0)
         last.wait(1)
         total = last.accumulate(total, weights, 1)
-        if takes_turns:
-            wgmma.give_turn(target)
         weights, largest, factor, row_sum = softmax(step, *wgmma.finish(target, products, pending=1), largest)
         total, weights = wgmma.finish(target, total, after=weights)
         last.release(1)
@@ -155,6 +151,8 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, _: 
     last.release(1)
     factor = options.keep_scale / normaliser
     factor = jnp.where(normaliser == 0, 0.0, factor) if zero_if_empty else factor
+    if "keep" in rows.inputs.words:  # A row of NaN of which nothing is kept gives zeros.
+        factor = jnp.where(normaliser != normaliser, 0.0, factor)
     shift = jnp.where(normaliser == 0, np.inf, jnp.log(normaliser) * LOG2_E + (0.0 if biased else largest))
     rows.store_vector(out.shift, shift)
     if biased:

@@ -21,9 +21,7 @@ from jaxkern._gpu.card import Target
 from jaxkern._ops.attention import formulas, masks, plans
 from jaxkern._ops.attention.formulas import LOG2_E, Results
 from jaxkern._ops.attention.reference import Operands, Options
-
-QUERY, KEY, VALUE = "batch Queries heads group Width", "batch Keys heads Width", "batch Keys heads Out"
-OUTPUT, PER_QUERY = "batch Queries heads group Out", "batch heads group Padded"
+from jaxkern._ops.attention.signatures import OUTPUT, PER_QUERY, axis_names
 
 
 class BackwardOperands(NamedTuple):
@@ -37,21 +35,6 @@ class Gradients(NamedTuple):
     key: Any
     value: Any
     bias: Any
-
-
-def axis_names(operands: Operands) -> Operands:
-    """An axis of size 1 that broadcasts gets a name of its own, which no device splits."""
-    batch, _, heads, group, _ = operands.query.shape
-
-    def names(path: Any, x: Any) -> str:
-        label = "".join(filter(str.isalnum, jax.tree_util.keystr(path))).title()
-        shared = [("batch", batch), ("heads", heads), ("group", group)][: 3 if x.ndim > 2 else 1] + [("", -1)] * 2
-        return " ".join(
-            name if size == full else f"{label}{i}"
-            for i, (size, (name, full)) in enumerate(zip(x.shape, shared, strict=False))
-        )
-
-    return jax.tree.map_with_path(names, operands)._replace(query=QUERY, key=KEY, value=VALUE)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -85,6 +68,8 @@ class Forward(Kernel):
         return Results(output, *jax.tree.map(lambda each: jnp.pad(each[..., 0], padding), statistics))
 
     def launch(self, target: Target, operands: Operands) -> Results:
+        if _cannot_interpret(target):
+            return _by_reference(self, operands, operands.query)
         flat = _Flat.of(operands)
         batch, queries, heads, _ = flat.query.shape
         per_query = jax.ShapeDtypeStruct((batch, heads, queries + -queries % TILE), jnp.float32)
@@ -123,6 +108,8 @@ class Backward(Kernel):
 
     def launch(self, target: Target, operands: BackwardOperands) -> Gradients:
         given, results, doutput = operands
+        if _cannot_interpret(target):
+            return _by_reference(self, operands, given.query)
         flat, delta = _Flat.of(given), jnp.sum(doutput.astype(jnp.float32) * results.output.astype(jnp.float32), -1)
         delta = jnp.moveaxis(delta, -3, -1)
         delta = jnp.pad(delta, [(0, 0)] * (delta.ndim - 1) + [(0, -delta.shape[-1] % TILE)])
@@ -220,6 +207,15 @@ class _Flat(NamedTuple):
             counts = (n for n in range(max(heads, self.tiles.by_key.shape[1]), all_heads, heads) if all_heads % n == 0)
             heads = next((n for n in counts if 2 * batch * n * tiles >= 3 * target.multiprocessors), all_heads)
         return Schedule((batch, heads, tiles), target.multiprocessors, last_first=by_query)
+
+
+def _cannot_interpret(target: Target) -> bool:
+    """On several devices, the interpreter cannot run a kernel that has barriers."""
+    return target.interpret and jax.sharding.get_abstract_mesh().size > 1
+
+
+def _by_reference(kernel: Kernel, operands: Any, query: jax.Array) -> Any:
+    return functools.reduce(lambda f, _: jax.vmap(f), query.shape[5:], kernel.reference)(operands)
 
 
 def _merged(x: jax.Array | None, trailing: int) -> jax.Array | None:

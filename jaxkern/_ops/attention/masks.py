@@ -50,7 +50,7 @@ def prepare(mask: Mask, bias: jax.Array | None, hiding: Hiding, queries: int, ke
     words = None if mask.array is None else packed(mask.array, keys)
     bounds = hiding.bounds(mask, queries, keys)
     first, stop = (_padded(x[:, None, None], "edge") for x in bounds) if bounds else (None, None)
-    segments = None if mask.segments is None else _padded(mask.segments[:, None, None].astype(np.int32), "edge")
+    segments = None if mask.segments is None else _padded(_numbered(mask.segments)[:, None, None], "edge")
     grid = 1, 1, 1, _tiles(queries), _tiles(keys)
     key_tile = lax.broadcasted_iota(np.int32, grid, 4)
     summaries = [_Summary(key_tile >= 0, key_tile < keys // TILE)]
@@ -78,6 +78,13 @@ def prepare(mask: Mask, bias: jax.Array | None, hiding: Hiding, queries: int, ke
     )
 
 
+def may_be_blind(mask: Mask, hiding: Hiding, queries: int, keys: int) -> bool:
+    """Whether a query within its length might see no key. Segments hide no query's own position."""
+    before, after = (math.inf if side is None else side for side in (hiding.before, hiding.after))
+    is_in_window = min(before, after) >= 0 and queries - 1 - before < keys
+    return mask.array is not None or mask.key_lengths is not None or not is_in_window
+
+
 def depends_on_bias(mask: Mask, hiding: Hiding) -> bool:
     """A bias can hide a row's visible keys as well as the fill hides the others, and then those count again."""
     masked = bool(jax.tree.leaves(mask)) or hiding.before is not None or hiding.after is not None
@@ -92,9 +99,11 @@ def packed(array: jax.Array, keys: int) -> jax.Array:
         return _padded(jnp.broadcast_to(-array.astype(np.int32), (*leading, TILE // WORD, keys)))
     padding = [(0, 0)] * 3 + [(0, -queries % TILE), (0, -keys % TILE)]
     array = jnp.pad(jnp.broadcast_to(array, (*leading, queries, keys)), padding)
-    array = array.reshape(*leading, -1, WORD, array.shape[-1])
-    bits = array.astype(np.int32) << lax.broadcasted_iota(np.int32, (1, 1, 1, 1, WORD, 1), 4)
-    return jnp.sum(bits, axis=4, dtype=np.int32)
+    # XLA would transpose a copy of the array for one sum over 32 rows. It fuses two short sums into a plain loop.
+    array = array.reshape(*leading, -1, WORD // 8, 8, array.shape[-1]).astype(np.uint8)
+    octets = jnp.sum(array << lax.broadcasted_iota(np.uint8, (1,) * 5 + (8, 1), 5), axis=5, dtype=np.uint8)
+    shifts = 8 * lax.broadcasted_iota(np.int32, (1,) * 4 + (WORD // 8, 1), 4)
+    return jnp.sum(octets.astype(np.int32) << shifts, axis=4, dtype=np.int32)
 
 
 def unpacked(words: jax.Array, queries: int, keys: int) -> jax.Array:
@@ -117,7 +126,7 @@ def _fill(
         sees = (visible & (bias.astype(np.float32) > hiding.fill / 2)).any(-1)
     elif words is not None and all(each is None for each in others):
         sees = unpacked(lax.reduce_or(words, (4,))[..., None], queries, 1)[..., 0]
-    elif mask.array is None and mask.key_lengths is None and _always_sees(hiding, queries, keys):
+    elif not may_be_blind(mask, hiding, queries, keys):
         return None
     else:
         sees = visible.any(-1)
@@ -129,12 +138,6 @@ def _fill(
     return _padded(jnp.broadcast_to(fill, (*fill.shape[:3], queries)), constant=-np.inf)
 
 
-def _always_sees(hiding: Hiding, queries: int, keys: int) -> bool:
-    """Whether every query has a key in its window. With segments, its own position must be one."""
-    before, after = (math.inf if side is None else side for side in (hiding.before, hiding.after))
-    return min(before, after) >= 0 and queries - 1 - before < keys
-
-
 def _listed(some: jax.Array, kinds: jax.Array) -> jax.Array:
     """A row with no tile to visit gets its first, so that the kernels always take a step."""
     count = some.shape[-1]
@@ -142,6 +145,13 @@ def _listed(some: jax.Array, kinds: jax.Array) -> jax.Array:
     visited_first = lax.sort(jnp.where(some, entries, entries + KINDS * count), dimension=4, is_stable=False)
     lengths = jnp.maximum(jnp.sum(some, axis=-1, keepdims=True, dtype=np.int32), 1)
     return jnp.concatenate([lengths, lax.rem(visited_first, np.int32(KINDS * count))], axis=-1)
+
+
+def _numbered(segments: jax.Array) -> jax.Array:
+    """As int32. Wider ones become their ranks."""
+    if segments.itemsize > 4:
+        segments = jax.vmap(jnp.searchsorted)(jnp.sort(segments), segments)
+    return segments.astype(np.int32)
 
 
 def _extremes(vector: jax.Array) -> tuple[jax.Array, jax.Array]:

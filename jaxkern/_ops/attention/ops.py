@@ -1,17 +1,72 @@
-"""The op: when the kernels can take attention and pay, and their derivative."""
+"""The op on our own kernels, and the choice between those, cuDNN and the reference."""
 
 import dataclasses
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 
-from jaxkern._core.backend import Backend
-from jaxkern._core.op import Composite
+from jaxkern._core.backend import Backend, requested
+from jaxkern._core.op import Composite, Op
 from jaxkern._core.signature import Signature
-from jaxkern._ops.attention import masks
-from jaxkern._ops.attention.kernels import OUTPUT, Backward, BackwardOperands, Forward, axis_names
+from jaxkern._gpu import card
+from jaxkern._gpu.boxes import ALIGNMENT, BOX
+from jaxkern._ops.attention import cudnn, masks, plans
+from jaxkern._ops.attention.kernels import Backward, BackwardOperands, Forward
 from jaxkern._ops.attention.reference import Operands, Options
+from jaxkern._ops.attention.signatures import OUTPUT, axis_names
+
+SPLIT_SEQUENCE = "a sequence is split over devices, and the kernel would gather it; split the batch or the heads"
+_MIN_ROWS = 2048  # Of all heads together. With fewer, most multiprocessors have no tile.
+_FEW_HEADS = 264  # So many take two waves of tiles, which last about as long as a launch.
+
+
+def best(options: Options, operands: Operands, backend: Backend | None) -> Op:
+    """The op to apply. If it has objections, those are the reasons for the reference."""
+    own, library = Attention(options), cudnn.Attention(options)
+    if requested(backend) != "auto" or any(library.objections(operands).values()):
+        return own
+    if _unsupported(operands) or own.drawback(operands) or cudnn.obstacle(options, operands):
+        return own
+    return library if _other_cards() or _cudnn_is_faster(options, operands) else own
+
+
+def has_kernels() -> bool:
+    """Whether our own kernels run on this process's cards."""
+    return not _other_cards()
+
+
+def _unsupported(operands: Operands) -> str | None:
+    """Why neither our kernels nor cuDNN can take these arrays, if they cannot."""
+    query, _, value, bias = operands[:4]
+    if query.dtype not in (jnp.bfloat16, jnp.float16):
+        return f"the kernels take bfloat16 and float16, and this attention is in {query.dtype}; cast its three operands"
+    if any(x.shape[-1] % ALIGNMENT or x.shape[-1] > plans.MAX_WIDTH for x in (query, value)):
+        widths = " and ".join(map(str, dict.fromkeys(x.shape[-1] for x in (query, value))))
+        return f"the kernels take head widths that {ALIGNMENT} divides, up to {plans.MAX_WIDTH}, not {widths}"
+    if not all(x.size for x in operands[:3]):
+        return "an operand is empty"
+    if bias is not None and bias.shape[-2] * operands.key.shape[1] >= 2**31:
+        return "one head's bias must have fewer than 2**31 elements"
+    return None
+
+
+def _cudnn_is_faster(options: Options, operands: Operands) -> bool:
+    """On compute capability 9.0. Its backward pass has five matmuls, and ours has eight for the widest heads."""
+    (_, queries, _, _, width), keys = operands.query.shape, operands.key.shape[1]
+    needs_no_mending = not jax.tree.leaves(operands.mask) and queries % 2 == keys % 2 == 0
+    is_plain = needs_no_mending and cudnn.flags_suffice(options.hiding, operands)
+    return is_plain and width > 2 * BOX
+
+
+def _has_split_sequence(x: jax.Array) -> bool:
+    sharding = jax.typeof(x).sharding
+    return any(sharding.mesh.shape[axis] > 1 for axis in jax.tree.leaves(sharding.spec.partitions[1]))
+
+
+def _other_cards() -> list[card.Card]:
+    return [gpu for gpu in card.target_cards() if gpu.compute_capability != "9.0"]
 
 
 @jax.tree_util.register_static
@@ -32,11 +87,30 @@ class Attention(Composite):
     def signature_for(self, operands: Operands) -> Signature:
         return Signature(axis_names(operands), OUTPUT)
 
+    def obstacle(self, operands: Operands) -> str | None:
+        if reason := _unsupported(operands):
+            return reason
+        for gpu in _other_cards():
+            reason = f"the attention kernels need compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
+            return "; ".join(filter(None, [reason, cudnn.obstacle(self.options, operands) or self.drawback(operands)]))
+        return None
+
+    def drawback(self, operands: Operands) -> str | None:
+        (batch, queries, *heads, _), keys = operands.query.shape, operands.key.shape[1]
+        if any(map(_has_split_sequence, operands[:3])):
+            return SPLIT_SEQUENCE
+        count = batch * math.prod(heads)
+        if queries < min(BOX, keys) or (count * queries < _MIN_ROWS and keys > 4 * queries):
+            return f"{queries} queries against {keys} keys, as in decoding, are too few to fill the kernel's tiles"
+        if min(queries, keys) < BOX and count * -(-queries // (2 * BOX)) > _FEW_HEADS:
+            return f"with {queries} queries and {keys} keys, most of each of the kernel's tiles would be padding"
+        return None
+
     def reference(self, operands: Operands) -> jax.Array:
         return self.options.reference(operands)
 
     def differentiable(self, backend: Backend, operands: Operands) -> jax.Array:
-        if backend == "xla" or not all(x.size for x in operands[:3]):
+        if backend == "xla":
             return self.reference(operands)
         hiding, queries, keys = self.options.hiding, operands.query.shape[1], operands.key.shape[1]
         bias = operands.bias

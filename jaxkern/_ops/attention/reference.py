@@ -14,6 +14,7 @@ from jax.typing import ArrayLike
 
 from jaxkern._core import checks, precision
 
+NAME = "dot_product_attention"
 DEFAULT_FILL = -0.7 * float(np.finfo(np.float32).max)  # As in `jax.nn.dot_product_attention`.
 
 
@@ -24,6 +25,13 @@ class Mask(NamedTuple):
     query_lengths: Any = None  # (batch,)
     key_lengths: Any = None
     segments: Any = None  # (batch, length)
+
+    def without_padded_queries(self, result: jax.Array) -> jax.Array:
+        """With zeros for the queries past their length."""
+        if self.query_lengths is None:
+            return result
+        real = lax.broadcasted_iota(np.int32, (1, result.shape[1]), 1) < self.query_lengths[:, None]
+        return jnp.where(real[..., None, None, None], result, 0)
 
 
 class Operands(NamedTuple):
@@ -82,23 +90,24 @@ class Options:
     hiding: Hiding = Hiding()
 
     def reference(self, operands: Operands) -> jax.Array:
-        scores, hiding, mask = self.scores(operands), self.hiding, operands.mask
-        if (visible := hiding.visible(mask, *scores.shape[3:])) is None:
-            return self.weighted_sum(jax.nn.softmax(scores), operands)
-        fill = DEFAULT_FILL if hiding.zero_if_blind else hiding.fill
-        hidden = scores + fill if hiding.added else fill
-        result = self.weighted_sum(jax.nn.softmax(jnp.where(visible, scores, hidden)), operands)
-        if hiding.zero_if_blind:
+        result = self.weighted_sum(jax.nn.softmax(self.masked_scores(operands)), operands)
+        if self.hiding.zero_if_blind and (visible := self._visible(operands)) is not None:
             result = jnp.where(jnp.moveaxis(visible.any(-1), 3, 1)[..., None], result, 0)
-        if mask.query_lengths is not None:
-            real = jnp.arange(result.shape[1])[None] < mask.query_lengths[:, None]
-            result = jnp.where(real[..., None, None, None], result, 0)
-        return result
+        return operands.mask.without_padded_queries(result)
+
+    def masked_scores(self, operands: Operands) -> jax.Array:
+        scores, fill = self.scores(operands), DEFAULT_FILL if self.hiding.zero_if_blind else self.hiding.fill
+        if (visible := self._visible(operands)) is None:
+            return scores
+        return jnp.where(visible, scores, scores + fill if self.hiding.added else fill)
 
     def scores(self, operands: Operands) -> jax.Array:
         """Before the mask."""
         query, key, _, bias = operands[:4]
-        scores = _einsum("bthgd,bhgsd->bhgts", query, _for_each_member(key, query)) * self.scale
+        # Without the algorithm, the backward pass would multiply in float32.
+        algorithm = lax.DotAlgorithmPreset.BF16_BF16_F32 if query.dtype == jnp.bfloat16 else None
+        options = {"precision": algorithm, "preferred_element_type": precision.working(query.dtype)}
+        scores = _einsum("bthgd,{}->bhgts", query, key, query, **options) * self.scale
         if self.softcap:
             scores = jnp.tanh(scores / self.softcap) * self.softcap
         return scores if bias is None else scores + bias.astype(scores.dtype)
@@ -106,8 +115,10 @@ class Options:
     def weighted_sum(self, probabilities: jax.Array, operands: Operands) -> jax.Array:
         if operands.keep is not None:
             probabilities = jnp.where(operands.keep, probabilities * self.keep_scale, 0)
-        value = _for_each_member(operands.value, operands.query)
-        return _einsum("bhgts,bhgsd->bthgd", probabilities.astype(value.dtype), value).astype(value.dtype)
+        return _einsum("bhgts,{}->bthgd", probabilities.astype(operands.value.dtype), operands.value, operands.query)
+
+    def _visible(self, operands: Operands) -> jax.Array | None:
+        return self.hiding.visible(operands.mask, operands.query.shape[1], operands.key.shape[1])
 
 
 def all_of(*masks: jax.Array | None) -> jax.Array | None:
@@ -126,18 +137,19 @@ def same_segment(of_queries: jax.Array | None, of_keys: jax.Array | None) -> jax
     return None if of_queries is None or of_keys is None else of_queries[..., None] == of_keys[..., None, :]
 
 
-def _for_each_member(x: jax.Array, query: jax.Array) -> jax.Array:
-    """Keys or values as (batch, heads, group, keys, width). Unlike a matmul, this has a transpose on any mesh."""
-    batch, _, heads, group, _ = query.shape
+def _einsum(spec: str, a: jax.Array, shared: jax.Array, query: jax.Array, **options: Any) -> jax.Array:
+    """`spec` has {} for the axes of `shared`, the keys or the values of a group of heads."""
     sharding = jax.typeof(query).sharding
-    b, _, h, g, _ = sharding.spec.partitions
-    split = sharding.update(spec=jax.P(b, h, g)) if sharding.mesh.explicit_axes else None
-    shape = batch, heads, group, x.shape[1], x.shape[3]
-    return lax.broadcast_in_dim(x.swapaxes(1, 2), shape, (0, 1, 3, 4), out_sharding=split)
-
-
-def _einsum(spec: str, a: jax.Array, b: jax.Array) -> jax.Array:
-    return jnp.einsum(spec, a, b, preferred_element_type=precision.working(a.dtype))
+    batch, _, heads, group, _ = sharding.spec.partitions
+    if not any(sharding.spec.partitions):
+        return jnp.einsum(spec.format("bshd"), a, shared, **options)
+    # On an Explicit mesh, a matmul's transpose may not sum over a split group. That of a broadcast may.
+    shape, split = (
+        (*shared.shape[:3], *query.shape[3:4], shared.shape[3]),
+        sharding.update(spec=jax.P(batch, None, heads, group)),
+    )
+    shared = lax.broadcast_in_dim(shared, shape, (0, 1, 2, 4), out_sharding=split)
+    return jnp.einsum(spec.format("bshgd"), a, shared, **options)
 
 
 def checked(

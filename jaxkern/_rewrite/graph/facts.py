@@ -13,7 +13,7 @@ from jaxkern._rewrite.graph.walks import MAX_NODES, same, unbroadcast
 
 _MAX_FOLDED = 1 << 21  # Elements. It covers the classes of a loss, and the rows of its labels.
 _SPLIT_DEPTH = 4  # How many equations back a constraint is looked for.
-_FOLDS: dict[str, Callable[..., Any]] = {
+FOLDS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "max": np.maximum},
     **{"lt": np.less, "gt": np.greater, "eq": np.equal, "ne": np.not_equal, "and": np.bitwise_and},
     **{"real": np.real, "imag": np.imag, "select_n": lambda which, *cases: np.choose(which, cases)},
@@ -37,7 +37,7 @@ def fold(node: Node) -> np.ndarray | None:
         return None
     if not uniform and floating and not (len(node.inputs) == 1 and _holds_only(node.inputs[0], (-1, 1))):
         return None
-    function = _FOLDS.get(name) or (_FLOAT_FOLDS.get(name) if floating else None)
+    function = FOLDS.get(name) or (_FLOAT_FOLDS.get(name) if floating else None)
     if name == "rem" and np.all(node.inputs[1].constant):
         function = np.fmod
     if function:

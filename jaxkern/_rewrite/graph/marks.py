@@ -56,20 +56,20 @@ def moved(value: Value, sharding: jax.NamedSharding, inputs: Collection[Value]) 
                 axes = _result_axes(node, i, result)
                 own = tuple(_FREE if axis is None else entries[result][axis] for axis in axes)
                 fits = not is_reshape(node) or not any(
-                    n % _parts(sharding, e) for n, e in zip(x.shape, own, strict=True)
+                    n % parts(sharding, e) for n, e in zip(x.shape, own, strict=True)
                 )
                 if fits and any(entry is not _FREE for entry in own):
                     entries.setdefault(x, own)
     reached = [x for x in entries if x in inputs]
     reached = [x for x in reached if len(long_axes(x.shape)) > 1] or reached  # XLA sees to a scale or a bias.
     kept = {entry for x in reached for entry in entries[x]}
-    lost = any(_parts(sharding, entry) > 1 and entry not in kept for entry in entries[value])
+    lost = any(parts(sharding, entry) > 1 and entry not in kept for entry in entries[value])
     if sharding.mesh.size > 1 and (lost or not reached):
         raise Mismatch("a with_sharding_constraint on an intermediate fits none of the kernel's operands")
     return {x: sharding.update(spec=jax.P(*entries[x])) for x in reached}
 
 
-def _parts(sharding: jax.NamedSharding, entry: Entry) -> int:
+def parts(sharding: jax.NamedSharding, entry: Entry) -> int:
     return 1 if entry is _FREE else math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(entry))
 
 

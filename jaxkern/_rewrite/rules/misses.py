@@ -1,17 +1,16 @@
 """Large work for which there is no kernel, or none that a rule has seen. These rules only tell `explain` of it."""
 
-from jaxkern._ops.softmax.kernels import Softmax
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._rewrite.graph import sources, walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import CURVES, ELEMENTWISE, LAYOUTS, Node, Value, is_matmul, is_row_product, is_view
+from jaxkern._rewrite.read import pointwise
 from jaxkern._rewrite.rules import ragged_blocks
 from jaxkern._rewrite.rules.loss import is_logsumexp
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule
 
 _NONLINEAR = CURVES | {"max", "min", "abs", "clamp", "exp", "expm1", "log1p", "sin", "square", "integer_pow", "pow"}
 _NONLINEAR |= {"gt", "ge", "lt", "le"}
-_CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
 _REDUCTIONS = ("reduce_sum", "reduce_max", "reduce_min", "argmax", "argmin", "top_k", "sort", "cumsum")
 _MIN_CLASSES, _MIN_WIDE = 32, 256  # The first is for a softmax's classes, and the second for any others.
 
@@ -20,7 +19,12 @@ def activation_before(hidden: Value) -> list[Node]:
     """The elementwise nodes that lead to a value, if they take a matmul's result through a nonlinear function."""
 
     def goes_on(value: Value) -> bool:
-        return bool(value.node and value.constant is None and _is_pointwise(value.node) and not _is_softmax(value.node))
+        return bool(
+            value.node
+            and value.constant is None
+            and pointwise.is_pointwise(value.node)
+            and not pointwise.is_softmax(value.node)
+        )
 
     nodes = walks.upstream([hidden], goes_on) if goes_on(hidden) else []
     linear, activated = set[Node | None](), set[Node | None]()
@@ -28,67 +32,25 @@ def activation_before(hidden: Value) -> list[Node]:
         makers = [x.node for x in node.inputs if x.node]
         if any(each in linear or is_matmul(each) for each in makers):
             linear.add(node)
-        if activated.intersection(makers) or (node in linear and (node.name in _NONLINEAR or node.name in _CALLS)):
+        if activated.intersection(makers) or (
+            node in linear and (node.name in _NONLINEAR or node.name in pointwise.CALLS)
+        ):
             activated.add(node)
     return nodes if hidden.node in activated else []
-
-
-def _is_pointwise(node: Node) -> bool:
-    if node.name in _CALLS:
-        return len(node.outputs) == 1 and [x.shape for x in node.inputs if x.shape] == [node.output.shape]
-    return node.name in ELEMENTWISE | LAYOUTS | {"pad", "rev"}
-
-
-def _is_softmax(node: Node) -> bool:
-    """Whether it takes exponentials that are summed, or that have had their row's maximum or logsumexp subtracted."""
-    if node.name == "custom_jvp_call":
-        return "softmax" in node.params["call_jaxpr"].debug_info.func_name
-    if node.name not in ("exp", "exp2"):
-        return bool(node.op(Softmax))
-    shift = walks.behind(node.inputs[0], is_view).made_by("sub")
-    is_shifted = shift and 1 < walks.unbroadcast(shift.inputs[1])[0].size < node.output.size
-    return bool(is_shifted) or any(user.name == "reduce_sum" for user in walks.readers(node.output))
-
-
-def _origins(value: Value) -> tuple[list[Node], list[Value]]:
-    """The pointwise nodes that make a value, and the arrays of its size or more that they start from."""
-
-    def goes_on(x: Value) -> bool:
-        return bool(x.size >= value.size and x.node and _is_pointwise(x.node))
-
-    nodes = walks.upstream([value], goes_on) if goes_on(value) else []
-    operands = [value, *(x for node in nodes for x in node.inputs)]
-    return nodes, [x for x in dict.fromkeys(operands) if x.size >= value.size and not goes_on(x)]
-
-
-def _ends(value: Value) -> list[Node]:
-    return walks.downstream(value, lambda node: _is_pointwise(node) and node.output.size >= value.size)
-
-
-def _attention(graph: Graph, node: Node) -> Refusal | None:
-    if not _is_softmax(node) or not any(map(is_matmul, _ends(node.output))):
-        return None
-    if not any(x.node and is_matmul(x.node) for x in _origins(node.inputs[0])[1]):
-        return None
-    reason = (
-        f"a softmax between two matmuls stores scores of shape {node.output.shape}, and jaxkern has no kernel for it; "
-        'for attention in 16 bits, jax.nn.dot_product_attention(implementation="cudnn") stores none'
-    )
-    return Refusal("dot_product_attention", reason)
 
 
 def _vocabulary(graph: Graph, node: Node) -> Refusal | None:
     """A reduction along the last axis of a softmax, of a loss's logits, or of a matmul that widens its rows."""
     if not _reduces_rows(node) or (x := node.inputs[0]).shape[-1] < _MIN_CLASSES or _is_statistic(node):
         return None
-    nodes, origins = _origins(x)
-    softmaxes = list(filter(_is_softmax, nodes))
+    nodes, origins = pointwise.origins(x)
+    softmaxes = list(filter(pointwise.is_softmax, nodes))
     is_reported = any(note.kind == "miss" for each in (node, *nodes) for note in each.output.notes)
-    if is_reported or any(is_matmul(end) for each in softmaxes for end in _ends(each.output)):
+    if is_reported or any(is_matmul(end) for each in softmaxes for end in pointwise.ends(each.output)):
         return None
     dots = [each.node for each in origins if each.node and is_matmul(each.node)]
     widens = x.shape[-1] >= _MIN_WIDE and any(2 * min(each.size for each in dot.inputs) <= x.size for dot in dots)
-    is_beside_loss = any(end.op(CrossEntropy) for each in origins for end in _ends(each))
+    is_beside_loss = any(end.op(CrossEntropy) for each in origins for end in pointwise.ends(each))
     is_denominator = node.name == "custom_jvp_call" or walks.behind(x, is_view).node in softmaxes
     is_of_softmax = x.shape[-1] >= _MIN_WIDE or dots if is_denominator else softmaxes
     if not (widens or is_beside_loss or is_of_softmax):
@@ -104,7 +66,7 @@ def _reduces_rows(node: Node) -> bool:
     last = len(node.inputs[0].shape) - 1 if node.inputs else -1
     if node.name == "custom_jvp_call":  # Since JAX 0.12, its softmax and logsumexp have derivative rules.
         axes = (eqn.params["axes"] for eqn in node.params["call_jaxpr"].eqns if eqn.primitive.name == "reduce_sum")
-        return is_logsumexp(node) or (_is_softmax(node) and (last,) in axes)
+        return is_logsumexp(node) or (pointwise.is_softmax(node) and (last,) in axes)
     if node.name == "dot_general":
         return is_row_product(node)
     return last >= 0 and last in node.params.get("axes", [node.params.get("axis", node.params.get("dimension", last))])
@@ -135,9 +97,6 @@ def _adam(graph: Graph, node: Node) -> Refusal | None:
 
 
 PLAIN_ADAM = "it is optax's own; take adam or adamw from jaxkern.optim, and TrainState or Optimizer from jaxkern"
-ATTENTION: Rule[None] = Rule(
-    "attention", Phase.REPORT, ("exp", "exp2", "op", "custom_jvp_call"), _attention, ops=("dot_product_attention",)
-)
 VOCABULARY: Rule[None] = Rule(
     "vocabulary",
     Phase.REPORT,

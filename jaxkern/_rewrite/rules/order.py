@@ -3,6 +3,8 @@
 from typing import Any
 
 from jaxkern._rewrite.rules import (
+    attention,
+    cudnn_attention,
     gate,
     linear_loss,
     logits,
@@ -25,6 +27,8 @@ from jaxkern._rewrite.rules import (
 from jaxkern._rewrite.rules.rule import Rule
 
 RULES: tuple[Rule[Any], ...] = (
+    attention.RULE,
+    cudnn_attention.RULE,
     norm.RULE,
     loss.RULE,
     mlp.RULE,
@@ -37,7 +41,6 @@ RULES: tuple[Rule[Any], ...] = (
     skip_connection.RULE,  # It is for the norms that are still plain.
     linear_loss.RULE,
     logits.RULE,  # It is for the losses whose matmul stays.
-    misses.ATTENTION,
     misses.VOCABULARY,  # It passes over a softmax that is attention's.
     misses.RAGGED_DOT,
     misses.ADAM,

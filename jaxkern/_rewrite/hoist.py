@@ -1,0 +1,90 @@
+"""Takes the preparation of attention's masks out of loops and checkpoints, so that all layers and passes share it."""
+
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+from jax import lax
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun, jaxprs_in_params
+
+from jaxkern._core import notes
+from jaxkern._ops.attention import masks
+from jaxkern._rewrite.graph.evaluate import Evaluator
+
+# Work that must not be done twice, or whose result a checkpoint is there to forget.
+_HEAVY = {"dot_general", "conv_general_dilated", "custom_vjp_call", "scan", "while", "random_bits", "jaxkern"}
+
+
+class Hoisted(NamedTuple):
+    """`outside` takes a body's first arguments. `inside` takes its results, and then all of the body's arguments."""
+
+    outside: Callable[..., list[jax.Array]]
+    inside: Callable[..., list[jax.Array]]
+
+
+@functools.lru_cache(maxsize=256)  # Equal layers then share the two functions, and JAX their traces.
+def split(body: Jaxpr, fixed: int) -> Hoisted | None:
+    """None unless the body prepares a mask from its first `fixed` arguments alone."""
+    known, light = {*body.constvars, *body.invars[:fixed]}, []
+    for eqn in body.eqns:
+        if all(x in known for x in eqn.invars if isinstance(x, Var)) and _is_light(eqn):
+            light.append(eqn)
+            known.update(eqn.outvars)
+    if not (prepared := set(map(id, filter(_prepares, light)))):
+        return None
+    results = [x for eqn in light if id(eqn) in prepared for x in eqn.outvars]
+    needed, before = set(results), []
+    for eqn in reversed(light):
+        if needed.intersection(eqn.outvars):
+            before.append(eqn)
+            needed.update(x for x in eqn.invars if isinstance(x, Var))
+    names = body.debug_info.with_unknown_names()
+    outside = body.replace(invars=body.invars[:fixed], outvars=results, eqns=before[::-1], debug_info=names)
+    rest = [eqn for eqn in body.eqns if id(eqn) not in prepared]
+    inside = body.replace(invars=[*results, *body.invars], eqns=rest, debug_info=names)
+    return Hoisted(jaxpr_as_fun(outside.replace(effects=frozenset())), jaxpr_as_fun(inside))
+
+
+def around_checkpoint(params: dict[str, Any]) -> Evaluator | None:
+    body = params["jaxpr"]
+    if params.get("differentiated") or body.effects or not (hoisted := split(body, len(body.invars))):
+        return None
+
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+        prepared, prevents = hoisted.outside(*arrays), params.get("prevent_cse", True)
+        prevents = prevents if isinstance(prevents, bool) else (*[False] * len(prepared), *prevents)
+        return jax.checkpoint(hoisted.inside, prevent_cse=prevents, policy=params["policy"])(*prepared, *arrays)
+
+    return run
+
+
+def around_scan(params: dict[str, Any]) -> Evaluator | None:
+    fixed, carried, _ = map(len, params["ft_in"].unpack())
+    if params["jaxpr"].effects or not (hoisted := split(params["jaxpr"], fixed)):
+        return None
+
+    def run(*arrays: jax.Array) -> Sequence[jax.Array]:
+        prepared = hoisted.outside(*arrays[:fixed])
+
+        def step(carry: Sequence[jax.Array], slices: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], ...]:
+            results = tuple(hoisted.inside(*prepared, *arrays[:fixed], *carry, *slices))
+            return results[:carried], results[carried:]
+
+        options = {key: params[key] for key in ("length", "reverse", "unroll")}
+        carry, stacked = lax.scan(step, arrays[fixed : fixed + carried], arrays[fixed + carried :], **options)
+        return [*carry, *stacked]
+
+    return run
+
+
+def _prepares(eqn: JaxprEqn) -> bool:
+    is_ours = eqn.primitive.name == "jit" and notes.SCOPE in str(eqn.source_info.name_stack)
+    return is_ours and eqn.params["name"] == masks.prepare.__name__
+
+
+def _is_light(eqn: JaxprEqn) -> bool:
+    pending = [eqn]
+    while pending and pending[-1].primitive.name not in _HEAVY:
+        pending += [each for jaxpr in jaxprs_in_params(pending.pop().params) for each in jaxpr.eqns]
+    return not pending and not eqn.effects

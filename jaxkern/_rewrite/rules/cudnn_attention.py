@@ -1,0 +1,77 @@
+"""A call of cuDNN's attention with a dense mask, which it reads whole for every head."""
+
+import dataclasses
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._ops.attention import ops
+from jaxkern._ops.attention.masks import HIDES
+from jaxkern._ops.attention.reference import NAME, Hiding, Mask, Operands, Options
+from jaxkern._rewrite.graph.graph import Graph
+from jaxkern._rewrite.graph.nodes import Node, Value
+from jaxkern._rewrite.graph.replacement import Replacement
+from jaxkern._rewrite.read import axes, masks
+from jaxkern._rewrite.read.masks import Condition, Term
+from jaxkern._rewrite.rules.attention import placed
+from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule
+
+# JAX promises neither this primitive's name nor its parameters.
+_PRIMITIVE = "dot_product_attention_fwd_wrapper"
+_LENGTH_FIRST = 0  # Its `layout` for (batch, length, heads, width).
+
+
+class Match(NamedTuple):
+    call: Node
+    params: dict[str, Any]
+    operands: list[Value]
+    visible: Condition
+    dimensions: list[axes.Order]
+    fill: float
+
+
+def match(graph: Graph, node: Node) -> Match | Refusal | None:
+    body = node.params["call_jaxpr"]
+    if len(body.eqns) != 1 or (eqn := body.eqns[0]).primitive.name != _PRIMITIVE or not ops.has_kernels():
+        return None
+    params, given = eqn.params, dict(zip(body.invars, node.inputs, strict=True))
+    query, key, value, bias, *others = (given.get(var) for var in eqn.invars)
+    if not (query and key and value and bias and bias.size):
+        return None
+    is_plain = params["mask_type"].name in ("NO_MASK", "CAUSAL") and params["layout"] == _LENGTH_FIRST
+    if not is_plain or params["dropout_rate"] or len(node.outputs) != 1 or any(x and x.size for x in others):
+        return Refusal(NAME, "cuDNN reads its dense mask for every head; pass the mask alone, or with is_causal")
+    dimensions = list(map(axes.new, bias.shape))
+    found = masks.choice(Term.of(bias, axes.joined(dimensions)))
+    if not found or not found.term or 0 not in found[1:] or (fill := float(found.if_false + found.if_true)) > HIDES:
+        return None
+    return Match(node, params, [query, key, value], Condition(found.term, bool(found.if_true == 0)), dimensions, fill)
+
+
+def build(found: Match) -> Replacement:
+    params, inputs = found.params, list(dict.fromkeys(found.visible.term.inputs()))
+    window, is_absorbed = params["sliding_window_length"], found.fill < -(2**32)
+    flags = Hiding(window and window - 1, 0 if params["mask_type"].name == "CAUSAL" or window else None)
+
+    def attend(query: jax.Array, key: jax.Array, value: jax.Array, given: list[jax.Array]) -> jax.Array:
+        (batch, queries, heads, width), (_, keys, key_heads, _) = query.shape, key.shape
+        query = query.reshape(batch, queries, key_heads, heads // key_heads, width)
+        mask = found.visible.evaluate(dict(zip(inputs, given, strict=True)), found.dimensions)
+        mask = mask.reshape(len(mask), *((1, 1) if mask.shape[1] == 1 else query.shape[2:4]), *mask.shape[2:])
+        hiding = Hiding(fill=found.fill, added=True)
+        if (allowed := flags.visible(Mask(), queries, keys)) is not None:
+            # A row that the dense mask hides whole is left with the keys that the flags allow.
+            blind = ~(mask & allowed).any(-1, keepdims=True)
+            query = jnp.where(jnp.moveaxis(blind, 3, 1), 0, query) if is_absorbed else query
+            mask, hiding = (mask | blind) & allowed, dataclasses.replace(hiding, added=False)
+        return placed(
+            Options(float(params["scale"]), hiding=hiding),
+            Operands(query, key, value, mask=Mask(mask)),
+            absorbed=is_absorbed,
+        )
+
+    return Replacement([found.call.output], attend, (*found.operands, inputs), op=NAME)
+
+
+RULE: Rule[Match] = Rule("cudnn_attention", Phase.FIND, ("custom_vjp_call",), match, build, ops=(NAME,))

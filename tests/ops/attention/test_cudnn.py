@@ -1,0 +1,90 @@
+"""Where "auto" calls cuDNN, and that its results are mended. On a CPU, each call of it is its reference."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+
+import jaxkern as jk
+from jaxkern._gpu import card
+from tests import support
+from tests.support import BF16, assert_close, normal
+
+LENGTHS = np.int32([100, 0])
+PADDED = np.arange(128) < 100
+WAYS = {
+    "causal": (128, {"is_causal": True}),
+    "window": (128, {"is_causal": True, "local_window_size": (17, 0)}),
+    "odd": (197, {}),
+    "odd and causal": (197, {"is_causal": True}),
+    "lengths": (128, {"query_seq_lengths": LENGTHS[::-1] + 9, "key_value_seq_lengths": LENGTHS, "is_causal": True}),
+    "blind rows": (128, {"mask": PADDED & PADDED[:, None]}),
+    "odd segments": (131, {"segment_ids": np.arange(262).reshape(2, -1) // 50, "local_window_size": 20}),
+}
+
+
+@pytest.fixture(params=["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def ampere(request, monkeypatch):
+    monkeypatch.setenv("JAXKERN_ARCH", "8.0")
+    if request.param == "cpu":
+        monkeypatch.setattr(card, "attached_cards", lambda: (card.KNOWN["8.0"],))
+    return request.param
+
+
+def arrays(length, width=64):
+    return [normal(i, (2, length, heads, width), BF16) for i, heads in enumerate((4, 2, 2))]
+
+
+def assert_as_reference(f, *args):
+    cotangents = support.cotangents_for(f, args)
+    compiled = jax.jit(support.with_gradients(f)).lower(args, cotangents).compile()
+    with jk.use_backend("xla"):
+        want = jax.jit(support.with_gradients(f))(args, cotangents)
+    assert_close(compiled(args, cotangents), want, 2 * support.TOLERANCES["bfloat16"])
+    return compiled.as_text()
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_on_other_cards(ampere, way):
+    length, options = WAYS[way]
+    f = functools.partial(jk.dot_product_attention, **options)
+    (entry,) = jk.explain(f, *arrays(length)).entries
+    assert entry.kernel and "on cuDNN" in entry.reason
+    text = assert_as_reference(f, *arrays(length))
+    assert text.count('custom_call_target="__cudnn$fmha') == 2 * (ampere == "gpu")
+
+
+def test_under_vmap_and_on_a_mesh(ampere):
+    def f(query, key, value):
+        masks = np.stack([PADDED, PADDED[::-1]])
+        return jax.vmap(lambda mask: jk.dot_product_attention(query, key, value, mask=mask))(masks)
+
+    assert_as_reference(f, *arrays(128))
+    devices = jax.devices(ampere)[:2]
+    mesh = jax.make_mesh((len(devices),), ("a",), (jax.sharding.AxisType.Explicit,), devices=devices)
+    with jax.set_mesh(mesh):
+        query, key, value = jax.device_put(arrays(128), jax.P("a"))
+        got = jax.jit(functools.partial(jk.dot_product_attention, is_causal=True))(query, key, value)
+    assert_close(got, jax.nn.dot_product_attention(*arrays(128), is_causal=True), 2 * support.TOLERANCES["bfloat16"])
+
+
+@pytest.mark.parametrize(
+    ("options", "width", "reason"),
+    [({"softcap": 1.0}, 64, "no soft cap"), ({"bias": np.zeros(128)}, 64, "a bias"), ({}, 256, "up to 128 wide")],
+)
+def test_what_it_cannot_do_takes_the_reference(ampere, options, width, reason):
+    f = functools.partial(jk.dot_product_attention, **options)
+    (entry,) = jk.explain(f, *arrays(128, width)).entries
+    assert not entry.kernel and "need compute capability 9.0" in entry.reason and reason in entry.reason
+    with pytest.raises(ValueError, match=r"need compute capability 9\.0"):
+        jk.dot_product_attention(*arrays(128), backend="mosaic")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("width", "calls"), [(128, 0), (256, 2)])
+def test_on_hopper_it_takes_only_the_widest_heads(width, calls):
+    if not support.has_fused_product():
+        pytest.skip("needs compute capability 9.0")
+    text = assert_as_reference(functools.partial(jk.dot_product_attention, is_causal=True), *arrays(256, width))
+    assert text.count('custom_call_target="__cudnn$fmha') == calls and ("mosaic_gpu_v2" in text) == (not calls)
