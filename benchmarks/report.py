@@ -153,6 +153,19 @@ def product_tables(run: Run) -> str:
     return "\n\n".join(of(*each) for each in run["ops"].items())
 
 
+def attention_table(run: Run) -> str:
+    """Each contender's time, and the temporaries of ours by flags."""
+    names = list(dict.fromkeys(name for job in run["jobs"].values() for name in job))
+
+    def row(label: str, job: Run) -> list[str]:
+        times = (
+            "" if name not in job else f"{job[name]['us']:.0f}" if "us" in job[name] else "fails" for name in names
+        )
+        return [label, *times, f"{job.get(f'{OURS}, by flags', {}).get('temporary_bytes', np.nan) / 1e6:.0f}"]
+
+    return table(["µs", *names, "temporaries, MB"], (row(*each) for each in run["jobs"].items()))
+
+
 def rewrite_table(run: Run) -> str:
     def row(layers: str, each: Run) -> list[str]:
         extra = each["accelerate"] - each["stock"]
@@ -192,6 +205,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "memory": memory_table,
             "steps": step_tables,
             "products": product_tables,
+            "attention": attention_table,
             "rewrite": rewrite_table,
             "curves": curve_table,
         }

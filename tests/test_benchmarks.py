@@ -13,6 +13,7 @@ import pytest
 import jaxkern as jk
 from benchmarks import (
     adam,
+    attention,
     by_hand,
     case,
     copy_speed,
@@ -54,6 +55,13 @@ def test_the_sweep_builds_every_kernel(op):
         planned = dataclasses.replace(kernel, plan=next(sweep.candidates(op, 128, "bfloat16", op in sweep.SPLIT)))
         assert len(cuda_kernels(functools.partial(planned, "mosaic"), operands)) == 1
         assert sweep.Sweep(op, name, kernel, operands).bytes > 1e8
+
+
+@pytest.mark.parametrize("mask", ["causal", "packed", "window", "padded", "none"])
+def test_attentions_flags_and_arrays_describe_one_mask(mask):
+    job = attention.Job("small", 2, 1100, 1, 1, 8, mask)
+    ways, inputs = attention.in_jax(job), (job.array(job.length), *job.inputs()[0])
+    assert_close(*(jax.jit(ways[name])(*inputs) for name in ("jaxkern, by flags", "stock JAX")), 8e-3)
 
 
 def test_an_overwriting_contender_runs_again_and_spares_the_shared_inputs():

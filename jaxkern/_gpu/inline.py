@@ -103,7 +103,7 @@ def int32() -> ir.Type:
 
 def constant(value: int) -> ir.Value:
     """An int32 with these bits."""
-    return arith.constant(int32(), int(np.int64(value).astype(np.int32)))
+    return mgpu.c(int(np.int64(value).astype(np.int32)), int32())
 
 
 def uniform(target: Target, scalar: jax.Array) -> jax.Array:

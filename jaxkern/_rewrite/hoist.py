@@ -12,6 +12,8 @@ from jaxkern._core import notes
 from jaxkern._ops.attention import masks
 from jaxkern._rewrite.graph.evaluate import Evaluator
 
+type Arrays = tuple[jax.Array, ...]
+
 # Work that must not be done twice, or whose result a checkpoint is there to forget.
 _HEAVY = {"dot_general", "conv_general_dilated", "custom_vjp_call", "scan", "while", "random_bits", "jaxkern"}
 
@@ -67,7 +69,7 @@ def around_scan(params: dict[str, Any]) -> Evaluator | None:
     def run(*arrays: jax.Array) -> Sequence[jax.Array]:
         prepared = hoisted.outside(*arrays[:fixed])
 
-        def step(carry: Sequence[jax.Array], slices: Sequence[jax.Array]) -> tuple[Sequence[jax.Array], ...]:
+        def step(carry: Arrays, slices: Arrays) -> tuple[Arrays, Arrays]:
             results = tuple(hoisted.inside(*prepared, *arrays[:fixed], *carry, *slices))
             return results[:carried], results[carried:]
 
@@ -80,7 +82,7 @@ def around_scan(params: dict[str, Any]) -> Evaluator | None:
 
 def _prepares(eqn: JaxprEqn) -> bool:
     is_ours = eqn.primitive.name == "jit" and notes.SCOPE in str(eqn.source_info.name_stack)
-    return is_ours and eqn.params["name"] == masks.prepare.__name__
+    return is_ours and eqn.params["name"] == masks.prepare.__name__  # type: ignore[attr-defined]
 
 
 def _is_light(eqn: JaxprEqn) -> bool:

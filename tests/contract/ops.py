@@ -143,14 +143,13 @@ def narrowed(op):
 
 
 def attention(query, key, value):
-    """With one key head, and a cap, which keeps it off cuDNN."""
-    key, value = (x.astype(query.dtype).mean(-2, keepdims=True) for x in (key, value))
-    return jk.dot_product_attention(query, key, value, is_causal=True, softcap=4.0)
+    return jk.dot_product_attention(
+        query, key.astype(query.dtype), value.astype(query.dtype), is_causal=True, softcap=4
+    )
 
 
 def attention_oracle(dtype, query, key, value):
-    key, value = (x.mean(-2, keepdims=True) for x in (key, value))
-    return support.attention_oracle(query, key, value, visible=np.tri(query.shape[-3], dtype=bool), softcap=4.0)
+    return support.attention_oracle(query, key, value, visible=np.tri(query.shape[-3], dtype=bool), softcap=4)
 
 
 def linear_loss(x, kernel, labels, bias):
@@ -218,6 +217,9 @@ OPS = [
 
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
 # Ops that take each token by itself. tests/ops/attention has the meshes that suit attention.
-every_tokenwise_op = pytest.mark.parametrize("op", [op for op in OPS if op.name != "attention"], ids=lambda op: op.name)
-# Ops for which a batch gives what its examples give one by one.
-every_rowwise_op = pytest.mark.parametrize("op", [op for op in OPS if op.name != "col_sum"], ids=lambda op: op.name)
+_TOKENWISE = [op for op in OPS if op.name != "attention"]
+every_tokenwise_op = pytest.mark.parametrize("op", _TOKENWISE, ids=lambda op: op.name)
+# Those for which a batch also gives what its examples give one by one.
+every_rowwise_op = pytest.mark.parametrize(
+    "op", [op for op in _TOKENWISE if op.name != "col_sum"], ids=lambda op: op.name
+)

@@ -44,6 +44,8 @@ def launches(monkeypatch):
             shapes.append((*operands.scales.shape[:-2], operands.scales.shape[-2] * 8))
         else:
             shapes.append(jax.tree.leaves(operands)[0].shape)
+        if self.takes_vmap_axes:  # Its reference does not.
+            return functools.reduce(lambda f, _: jax.vmap(f), range(vmap_axes), self.reference)(operands)
         return launch_vmapped(self, target, vmap_axes, operands)
 
     def subclasses(kind):

@@ -67,6 +67,7 @@ def assemble(monkeypatch, capfd):
         compiled = lowered.compile({"xla_gpu_cuda_data_dir": str(cuda)})
         log, warnings = capfd.readouterr()
         assert "DynamicSliceFusion" not in warnings
+        assert "wgmma.mma_async instructions are serialized" not in log
         reports = re.findall(r"entry function '(\w+)' for 'sm_(\d+).*?(\d+) bytes spill stores", log, re.DOTALL)
         assert kernels and len(reports) >= len(kernels - _assembled), "ptxas did not report on every kernel"
         _assembled.update(kernels)

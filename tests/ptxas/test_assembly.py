@@ -5,6 +5,7 @@ import functools
 import re
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -130,6 +131,26 @@ def test_the_losses_that_only_accelerate_places(assemble, width, change, returne
 
     shapes = [((4096, width), BF16), ((width, 32768), BF16), ((4096,), np.int32)]
     assemble(jax.grad(jk.accelerate(loss), (0, 1), has_aux=True), *(jax.ShapeDtypeStruct(*each) for each in shapes))
+
+
+@pytest.mark.parametrize("width", [8, 64, 72, 128, 192, 256])
+@pytest.mark.parametrize("extras", ["mask", "flags and a cap", "bias and dropout"])
+def test_attention(assemble, width, extras):
+    if not has_fused_product():
+        pytest.skip("the attention kernels are for compute capability 9.0")
+
+    def with_dropout(query, bias, mask):
+        weights = jax.nn.softmax(jnp.where(mask, F32(query @ query.mT) + bias, -1e30))
+        return BF16(weights * mask.mT / 0.9) @ query
+
+    def loss(query, bias, mask, segments):
+        if extras == "bias and dropout":
+            return F32(jk.accelerate(with_dropout)(query.swapaxes(1, 2), bias, mask)).sum()
+        flags = {"is_causal": True, "softcap": 30.0, "segment_ids": segments, "key_value_seq_lengths": segments[:, 0]}
+        return F32(jk.dot_product_attention(query, query, query, **{"mask": mask} if extras == "mask" else flags)).sum()
+
+    shapes = [((4, 999, 8, width), BF16), ((8, 999, 999), F32), ((4, 1, 999, 999), bool), ((4, 999), np.int32)]
+    assemble(jax.grad(loss, (0, 1)), *(jax.ShapeDtypeStruct(*each) for each in shapes))
 
 
 def test_a_head_norm_with_a_matrix_for_each_pair(assemble):

@@ -1,4 +1,4 @@
-"""Attention as libraries and people write it. Each spelling is found, or left with its reason, and keeps its meaning."""
+"""Attention as libraries and people write it. Each is found, or left with its reason, and keeps its meaning."""
 
 import functools
 
@@ -83,6 +83,10 @@ def written_out(scores, *_):
     return weights * (1 / weights.sum(-1)[..., None])
 
 
+def zeroed_afterwards(scores, mask):
+    return jnp.where(mask.any(-1, keepdims=True), jax.nn.softmax(jnp.where(mask, scores, -np.inf)), 0)
+
+
 def flax_layer(attention, **options):
     return lambda q, k, v, bias, mask: attention(q, repeated(k), repeated(v), BF16(bias), F32(mask), **options)
 
@@ -106,7 +110,7 @@ FOUND = {
     "logsumexp": around(lambda s, *_: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))),
     "our softmax": around(lambda s, *_: jk.softmax(s)),
     "softmax's where": around(lambda s, _, mask: jax.nn.softmax(s, where=mask)),
-    "zeroed afterwards": around(lambda s, _, m: jnp.where(m.any(-1)[..., None], jax.nn.softmax(jnp.where(m, s, -np.inf)), 0)),
+    "zeroed afterwards": around(lambda s, _, m: zeroed_afterwards(s, m)),
     "dropout": around(lambda s, *_: jnp.where(jax.random.bernoulli(RNG, 0.5, s.shape), jax.nn.softmax(s) / 0.5, 0)),
     "added": of_scores(lambda s, _, mask: s + (1 - F32(mask)) * -1e9),
     "added with a bias": of_scores(lambda s, bias, mask: s + jnp.where(mask, 0, -1e30) + bias),

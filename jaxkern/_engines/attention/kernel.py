@@ -60,8 +60,8 @@ def map_tiles(
             lax.while_loop(lambda state: state[-3] > 0, run_tile, [*receive(zero), zero, zero])
             plgpu.wait_smem_to_gmem(0)
 
-    def run(inputs: Inputs, counter: jax.Array, sums: jax.Array | None) -> tuple[Any, jax.Array | None]:
-        counter_ref, sums_ref = jax.tree.map(jax.new_ref, (counter, sums))
+    def run(inputs: Inputs, sums: jax.Array | None) -> tuple[Any, jax.Array | None]:
+        counter_ref, sums_ref = jax.tree.map(jax.new_ref, lax.optimization_barrier((jnp.zeros(1, jnp.int32), sums)))
         kernel = launch(
             lambda inputs, out, scratch: body(inputs, counter_ref, sums_ref, out, scratch),
             target,
@@ -76,4 +76,4 @@ def map_tiles(
         return kernel(inputs)[0], jax.tree.map(jax.freeze, sums_ref)
 
     with jax.enable_x64(False):  # Pallas would count its loops in 64 bits.
-        return jax.jit(run)(inputs, *lax.optimization_barrier((jnp.zeros(1, jnp.int32), sums)))
+        return jax.jit(run)(inputs, sums)

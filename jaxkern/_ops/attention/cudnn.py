@@ -75,7 +75,7 @@ class Attention(Composite):
         return self.options.reference(operands)
 
     def differentiable(self, backend: Backend, operands: Operands) -> jax.Array:
-        if backend == "xla":
+        if backend == "xla" or not all(x.size for x in operands[:3]):
             return self.reference(operands)
         hiding, mask, (batch, queries), keys = (
             self.options.hiding,
@@ -101,7 +101,7 @@ class Attention(Composite):
             )
             flags, given = Hiding(), Mask(_even(_even(dense, 4, False), 3, True))
         op = Attention(Options(self.options.scale, hiding=flags))
-        padded = Operands(*(_even(x, 1, 0) for x in operands[:3]), mask=given)  # type: ignore[misc]
+        padded = operands._replace(mask=given).with_arrays(*(_even(x, 1, 0) for x in operands[:3]))
         result = Composite.differentiable(op, backend, padded)[:, :queries]
         if visible is not None and masks.may_be_blind(mask, hiding, queries, keys):
             # These rows then send cuDNN no cotangent, for which its gradients would be wrong.
@@ -115,7 +115,7 @@ class Attention(Composite):
         return results.output, (operands, results)
 
     def backward(self, backend: Backend, saved: Any, doutput: jax.Array, dtypes: Operands) -> Operands:
-        return Operands(*Backward(self.options)(backend, BackwardOperands(*saved, doutput)), mask=None)  # type: ignore[misc,call-arg]
+        return Operands.cotangents(*Backward(self.options)(backend, BackwardOperands(*saved, doutput)))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -151,7 +151,7 @@ class Backward(Kernel):
 
     def reference(self, operands: BackwardOperands) -> tuple[jax.Array, ...]:
         given = operands.operands
-        _, pullback = jax.vjp(lambda *arrays: self.options.reference(Operands(*arrays, *given[3:])), *given[:3])
+        _, pullback = jax.vjp(lambda *arrays: self.options.reference(given.with_arrays(*arrays)), *given[:3])
         return pullback(operands.doutput)
 
     def launch(self, target: Target, operands: BackwardOperands) -> tuple[jax.Array, ...]:

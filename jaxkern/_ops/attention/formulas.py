@@ -110,7 +110,7 @@ class _Scores:
         return x
 
 
-def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, _: None) -> None:
+def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, sums: None) -> None:
     """The rows are queries, and the columns keys and values. One step's softmax overlaps the last step's sum."""
     target, vectors, dtype = rows.target, rows.vectors(), out.output.dtype
     biased = out.peak is not None
@@ -135,13 +135,15 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, _: 
         products = step.scores(0)
         last.wait(1)
         total = last.accumulate(total, weights, 1)
-        weights, largest, factor, row_sum = softmax(step, *wgmma.finish(target, products, pending=1), largest)
+        (products,) = wgmma.finish(target, products, pending=1)
+        weights, largest, factor, row_sum = softmax(step, products, largest)
         total, weights = wgmma.finish(target, total, after=weights)
         last.release(1)
         return total * spread(factor, total.shape), weights.astype(dtype), largest, normaliser * factor + row_sum
 
     step, lowest = _started(rows, 0), plgpu.layout_cast(jnp.full((BOX,), _LOWEST, jnp.float32), ROW_LAYOUT)
-    weights, largest, _, normaliser = softmax(step, *wgmma.finish(target, step.scores(0)), lowest)
+    (products,) = wgmma.finish(target, step.scores(0))
+    weights, largest, _, normaliser = softmax(step, products, lowest)
     state = rows.zeros(1), weights.astype(dtype), largest, normaliser
     total, weights, largest, normaliser = lax.fori_loop(jnp.int32(1), rows.steps, next_step, state)
     rows.release()

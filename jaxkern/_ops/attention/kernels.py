@@ -101,7 +101,7 @@ class Backward(Kernel):
         given = operands.operands
 
         def output(*arrays: jax.Array) -> jax.Array:
-            return self.forward.reference(Operands(*arrays, *given[4:])).output
+            return self.forward.reference(given.with_arrays(*arrays)).output
 
         gradients = Gradients(*jax.vjp(output, *given[:4])[1](operands.doutput))
         return gradients._replace(bias=gradients.bias.astype(jnp.float32) if self.bias_gradient else None)

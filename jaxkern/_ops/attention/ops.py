@@ -45,8 +45,6 @@ def _unsupported(operands: Operands) -> str | None:
     if any(x.shape[-1] % ALIGNMENT or x.shape[-1] > plans.MAX_WIDTH for x in (query, value)):
         widths = " and ".join(map(str, dict.fromkeys(x.shape[-1] for x in (query, value))))
         return f"the kernels take head widths that {ALIGNMENT} divides, up to {plans.MAX_WIDTH}, not {widths}"
-    if not all(x.size for x in operands[:3]):
-        return "an operand is empty"
     if bias is not None and bias.shape[-2] * operands.key.shape[1] >= 2**31:
         return "one head's bias must have fewer than 2**31 elements"
     return None
@@ -110,7 +108,7 @@ class Attention(Composite):
         return self.options.reference(operands)
 
     def differentiable(self, backend: Backend, operands: Operands) -> jax.Array:
-        if backend == "xla":
+        if backend == "xla" or not all(x.size for x in operands[:3]):
             return self.reference(operands)
         hiding, queries, keys = self.options.hiding, operands.query.shape[1], operands.key.shape[1]
         bias = operands.bias
@@ -130,4 +128,4 @@ class Attention(Composite):
 
     def backward(self, backend: Backend, saved: Any, doutput: jax.Array, dtypes: Operands) -> Operands:
         static, operands, results = saved
-        return Operands(*static.kernel(backend, BackwardOperands(operands, results, doutput)), keep=None, mask=None)
+        return Operands.cotangents(*static.kernel(backend, BackwardOperands(operands, results, doutput)))

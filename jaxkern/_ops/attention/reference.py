@@ -44,6 +44,14 @@ class Operands(NamedTuple):
     keep: Any = None  # Dropout's mask.
     mask: Any = Mask()
 
+    def with_arrays(self, *first: Any) -> "Operands":
+        return self._make([*first, *self[len(first) :]])
+
+    @classmethod
+    def cotangents(cls, *first: Any) -> "Operands":
+        """With None for all the others."""
+        return cls._make([None] * len(cls._fields)).with_arrays(*first)
+
 
 @dataclasses.dataclass(frozen=True)
 class Hiding:

@@ -9,8 +9,9 @@ from jax import lax
 from jax.extend.core import JaxprEqn
 from jax.extend.source_info_util import SourceInfo
 
-from jaxkern._core.notes import Note
+from jaxkern._core.notes import Note, innermost
 from jaxkern._core.primitive import Call
+from jaxkern._ops.attention import reference as attention
 
 # A trip through a narrower dtype is more than rounding, and float64 asks for more precision than a kernel has.
 FLOATS = (jnp.float32, jnp.bfloat16, jnp.float16)
@@ -194,6 +195,11 @@ def is_row_product(node: Node) -> bool:
 
 def is_matmul(node: Node) -> bool:
     return node.name in MATMULS and not is_row_product(node)
+
+
+def is_attention(node: Node) -> bool:
+    """Whether it is part of a call of our attention, which is several equations."""
+    return node.name == "inside_op" and innermost(str(node.eqn.source_info.name_stack)) == attention.NAME
 
 
 def names_algorithm(dot: Node) -> bool:

@@ -16,6 +16,7 @@ from jaxkern._rewrite.graph.nodes import (
     LAYOUTS,
     Node,
     Value,
+    is_attention,
     is_cast,
     is_narrowing,
     is_reshape,
@@ -143,5 +144,14 @@ def is_stored(value: Value) -> bool:
 
 
 def feeds(value: Value, names: frozenset[str]) -> bool:
-    """Whether a node of one of these names reads it, maybe after a bias."""
-    return any(user.name in names for user in downstream(value, lambda node: is_view(node) or is_bias_add(node)))
+    """Whether a node of one of these names reads it, maybe after a bias. Attention counts as an "op"."""
+
+    def adds_bias(node: Node) -> bool:
+        return (
+            node.name == "add"
+            and 0 not in unbroadcast(node.inputs[1])[1]
+            and bool(node.inputs[0].made_by("dot_general"))
+        )
+
+    users = downstream(value, lambda node: is_view(node) or is_bias_add(node) or adds_bias(node))
+    return any(("op" if is_attention(user) else user.name) in names for user in users)

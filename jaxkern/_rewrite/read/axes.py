@@ -8,12 +8,13 @@ import dataclasses
 import itertools
 import math
 from collections.abc import Iterable, Sequence
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._rewrite.graph.nodes import Mismatch, Node, is_reshape
+from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_reshape
 
 
 @dataclasses.dataclass(eq=False)
@@ -25,6 +26,11 @@ class Axis:
 
 
 type Order = tuple[Axis, ...]
+
+
+class Operand(NamedTuple):
+    value: Value
+    order: Order
 
 
 def new(size: int) -> Order:

@@ -112,16 +112,12 @@ def choice(term: Term) -> Choice | None:
         return Choice(None, number, number)
     if term.operands and (function := _FUNCTIONS.get(term.node.name)):
         found = list(filter(None, map(choice, term.operands)))
-        first, *others = [each.term for each in found if each.term] or [None]
+        terms = [each.term for each in found if each.term]
         is_integer_division = term.node.name == "div" and not jnp.issubdtype(term.value.dtype, jnp.floating)
-        if (
-            len(found) == len(term.operands)
-            and not is_integer_division
-            and all(first and first.is_same(each) for each in others)
-        ):
+        if len(found) == len(term.operands) and not is_integer_division and all(terms[0].is_same(x) for x in terms[1:]):
             with np.errstate(all="ignore"):
                 numbers = [np.asarray(function(*(each[i] for each in found))).astype(term.value.dtype) for i in (1, 2)]
-            return Choice(first, *numbers)
+            return Choice(terms[0] if terms else None, *numbers)
     return Choice(term, np.False_, np.True_) if term.value.dtype == bool else None
 
 

@@ -89,7 +89,7 @@ LENGTHS = np.array([150, 0], np.int32)
         ({"segment_ids": SEGMENTS}, SEGMENTS[:, None, :, None] == SEGMENTS[:, None, None]),
         (
             {"key_value_seq_lengths": LENGTHS, "local_window_size": 9},
-            (abs(KEY - QUERY) <= 9) & (KEY < LENGTHS[:, None, None, None]),
+            (abs(KEY - QUERY) <= 9) & (LENGTHS[:, None, None, None] > KEY),
         ),
     ],
     ids=["causal", "window", "segments", "lengths"],

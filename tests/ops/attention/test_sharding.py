@@ -1,5 +1,6 @@
 """The batch and the heads stay split, on four virtual devices. Each launch is its reference."""
 
+import functools
 import re
 
 import jax
@@ -36,6 +37,20 @@ def test_batch_and_heads(launches, kind, key_heads):  # noqa: F811
         assert_close(compiled(*inputs), want, 2 * support.TOLERANCES["bfloat16"])
         assert not re.findall(GATHERS, compiled.as_text())
         assert launches[-1][0] == 2 and np.prod(launches[-1][2:4]) == 2
+
+
+@pytest.mark.parametrize("way", ["shard_map", "vmap"])
+def test_inside_other_maps(launches, way):  # noqa: F811
+    mesh, spec = make_mesh(EXPLICIT, EXPLICIT), jax.P("a", None, "b")
+    args, mask = [normal(i, (4, 8, 2, 16), BF16) for i in range(3)], np.tri(8, k=-1, dtype=bool)
+    want = jax.jit(support.with_gradients(lambda *args: written(*args, 0.0, mask)))(args, args[0])
+    f = functools.partial(jk.dot_product_attention, mask=mask)
+    f = jax.vmap(f) if way == "vmap" else jax.shard_map(f, mesh=mesh, in_specs=spec, out_specs=spec)
+    with jax.set_mesh(mesh):
+        inputs = jax.device_put((args, args[0]), spec)
+        compiled = jax.jit(support.with_gradients(f)).lower(*inputs).compile()
+    assert_close(compiled(*inputs), want, 2 * support.TOLERANCES["bfloat16"])
+    assert not re.findall(GATHERS, compiled.as_text()) and np.prod(launches[-1]) == args[0].size // 4
 
 
 def test_a_split_sequence_is_left_to_xla():
