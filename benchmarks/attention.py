@@ -94,9 +94,10 @@ JOBS = [
 
 def in_jax(job: Job) -> dict[str, Callable[..., jax.Array]]:
     """Functions of the mask as an array, and of the inputs. cuDNN has no cap, so it runs without."""
-    ours, flags = functools.partial(jk.dot_product_attention, softcap=job.softcap), job.flags()
-    cudnn = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    stock = functools.partial(jaxkern.reference.dot_product_attention, softcap=job.softcap)
+    flags = job.flags()
+    ours: Any = functools.partial(jk.dot_product_attention, softcap=job.softcap)
+    cudnn: Any = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
+    stock: Any = functools.partial(jaxkern.reference.dot_product_attention, softcap=job.softcap)
     fits, suits_cudnn = job.batch * job.length**2 <= _MAX_ARRAY, job.length % 2 == 0 and not job.biased
     ways: dict[str, Any] = {
         OURS: fits and (lambda mask, *arrays: ours(*arrays, mask=mask)),

@@ -100,6 +100,14 @@ def kernel(request):
 
 
 @pytest.fixture
+def as_with_cudnn(monkeypatch):
+    """Lets a machine without a GPU trace and lower cuDNN's attention, as for an H100."""
+    module = "jax._src.cudnn.fused_attention_stablehlo"
+    monkeypatch.setattr(f"{module}.check_cudnn_version", lambda: 91000)
+    monkeypatch.setattr(f"{module}.check_compute_capability", lambda capability: float(capability) <= 9)
+
+
+@pytest.fixture
 def fused_product(kernel):
     """As `kernel`, for a test that expects `accelerate` to place a fused matmul."""
     if not support.has_fused_product():

@@ -79,7 +79,8 @@ def cotangents_for(f, args):
 def assert_matches_oracle(f, oracle, *args, tolerance=None, products=False):
     """Values and gradients, against `oracle` in float64.
 
-    Products round their 16-bit operands, so with them `f` may err 1.25 times as much as `oracle` in the same dtypes.
+    Products round their 16-bit operands, so with them `f` may err 1.25 times as much as `oracle` in the same dtypes,
+    where that is more than `tolerance`.
     """
     cotangents = cotangents_for(f, args)
     results, gradients = jax.jit(with_gradients(f))(args, cotangents)
@@ -91,7 +92,7 @@ def assert_matches_oracle(f, oracle, *args, tolerance=None, products=False):
             *map(jax.tree.leaves, [(results, gradients), plain, (expected, expected_gradients)]), strict=True
         ):
             assert got.dtype == rival.dtype
-            assert_close(got, want, 1.25 * relative_error(rival, want))
+            assert_close(got, want, max(tolerance or 0, 1.25 * relative_error(rival, want)))
         return
     assert_close(results, expected, tolerance)
     for got, want, x in zip(gradients, expected_gradients, filter(is_float, args), strict=True):

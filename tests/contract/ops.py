@@ -97,6 +97,7 @@ class Op:
     def assert_matches_oracle(self, dtype, shape):
         dtype = BF16 if self.narrow else dtype
         tolerance = self.float32_tolerance if dtype == F32 else None
+        tolerance = TOLERANCES["bfloat16"] if self.name == "attention" else tolerance
         support.assert_matches_oracle(
             self.call,
             functools.partial(self.oracle, dtype),

@@ -217,6 +217,15 @@ def test_a_constraint_that_splits_the_queries_leaves_it():
     assert "a sequence is split" in reasons(f, *arguments())
 
 
+@pytest.mark.parametrize("is_causal", [False, True])
+def test_a_call_of_cudnn_is_recognised(as_with_cudnn, is_causal):
+    def f(q, k, v, _, mask):
+        return jax.nn.dot_product_attention(q, k, v, mask=mask, is_causal=is_causal, implementation="cudnn")
+
+    assert kernels(jk.accelerate(f), *arguments()) == ONE
+    assert not kernels(jk.accelerate(f), *arguments()[:4], None)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, F16])

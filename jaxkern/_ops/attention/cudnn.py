@@ -115,7 +115,8 @@ class Attention(Composite):
         return results.output, (operands, results)
 
     def backward(self, backend: Backend, saved: Any, doutput: jax.Array, dtypes: Operands) -> Operands:
-        return Operands.cotangents(*Backward(self.options)(backend, BackwardOperands(*saved, doutput)))
+        operands, results = saved
+        return Operands.cotangents(*Backward(self.options)(backend, BackwardOperands(operands, results, doutput)))
 
 
 @dataclasses.dataclass(frozen=True)

@@ -45,7 +45,7 @@ class Operands(NamedTuple):
     mask: Any = Mask()
 
     def with_arrays(self, *first: Any) -> "Operands":
-        return self._make([*first, *self[len(first) :]])
+        return self._replace(**dict(zip(self._fields, first, strict=False)))
 
     @classmethod
     def cotangents(cls, *first: Any) -> "Operands":

@@ -1,6 +1,7 @@
 """Where "auto" calls cuDNN, and that its results are mended. On a CPU, each call of it is its reference."""
 
 import functools
+import re
 
 import jax
 import numpy as np
@@ -8,6 +9,8 @@ import pytest
 
 import jaxkern as jk
 from jaxkern._gpu import card
+from jaxkern._ops.attention import cudnn
+from jaxkern._ops.attention.reference import Operands, Options
 from tests import support
 from tests.support import BF16, assert_close, normal
 
@@ -53,6 +56,24 @@ def test_on_other_cards(ampere, way):
     assert entry.kernel and "on cuDNN" in entry.reason
     text = assert_as_reference(f, *arrays(length))
     assert text.count('custom_call_target="__cudnn$fmha') == 2 * (ampere == "gpu")
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("ampere", ["cpu"], indirect=True)
+def test_it_lowers_for_cuda(ampere, as_with_cudnn, way):
+    length, options = WAYS[way]
+    f = support.with_gradients(functools.partial(jk.dot_product_attention, **options))
+    assert "SoftmaxBackward" in support.cuda_text(f, arrays(length), arrays(length)[0])
+
+
+def test_the_backward_launch_does_not_run_the_forward_pass_again(as_with_cudnn):
+    """That rests on what JAX's rule for cuDNN saves."""
+    query, key, value = arrays(128)
+    options, operands = Options(1.0), Operands(query.reshape(2, 128, 2, 2, 64), key, value)
+    results = jax.eval_shape(cudnn.Forward(options).reference, operands)
+    launch = functools.partial(cudnn.Backward(options).launch, card.Target.of(interpret=False))
+    text = support.cuda_text(launch, cudnn.BackwardOperands(operands, results, results.output))
+    assert re.findall(r"__cudnn\$fmha(\w*)", text) == ["SoftmaxBackward"]
 
 
 def test_under_vmap_and_on_a_mesh(ampere):

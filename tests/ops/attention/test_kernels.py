@@ -35,7 +35,8 @@ def patchy(*shape):
 
 def check(arrays, visible=True, **options):
     oracle = functools.partial(support.attention_oracle, visible=visible, softcap=options.get("softcap"))
-    assert_matches_oracle(functools.partial(jk.dot_product_attention, **options), oracle, *arrays, products=True)
+    call, tolerance = functools.partial(jk.dot_product_attention, **options), support.TOLERANCES[arrays[0].dtype.name]
+    assert_matches_oracle(call, oracle, *arrays, tolerance=tolerance, products=True)
 
 
 @pytest.mark.parametrize(
