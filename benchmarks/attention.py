@@ -125,7 +125,9 @@ def _prepare_jax(job: Job) -> steps.Measure:
     ways, runs = in_jax(job), {}
     inputs = jax.jit(job.array, static_argnums=0)(job.length) if OURS in ways else None, *job.inputs()
     for name, f in ways.items():
-        compiled: Any = jax.jit(functools.partial(both_passes, f)).lower(*inputs).compile(steps.UNTUNED)
+        compiled: Any = (
+            jax.jit(functools.partial(both_passes, f)).lower(*inputs).compile(steps.COMPILER_OPTIONS | steps.UNTUNED)
+        )
         facts = {"temporary_bytes": compiled.memory_analysis().temp_size_in_bytes}
         runs[name] = functools.partial(compiled, *inputs), facts, job.error(np.asarray(compiled(*inputs)[0]))
     return lambda: {name: _measured(*each) for name, each in runs.items()}

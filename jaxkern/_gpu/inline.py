@@ -88,6 +88,11 @@ def elementwise(instruction: str, x: jax.Array, layout: Layout) -> jax.Array:
     return call(emit, [(x, layout)], [(x.shape, x.dtype, layout)])[0]
 
 
+def reciprocal(target: Target, x: jax.Array, layout: Layout) -> jax.Array:
+    """Right to one unit in the last place. A division would be a subroutine."""
+    return 1 / x if target.interpret else elementwise("rcp.approx.ftz.f32 $0, $1;", x, layout)
+
+
 def butterfly(combine: str, registers: Sequence[str], lanes: int) -> str:
     """PTX that reduces each float register over every `lanes` adjacent lanes. It needs a spare register, `other`."""
     return "\n".join(

@@ -1,6 +1,6 @@
 """Takes the preparation of attention's masks out of loops and checkpoints, so that all layers and passes share it."""
 
-import functools
+import weakref
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -25,9 +25,19 @@ class Hoisted(NamedTuple):
     inside: Callable[..., list[jax.Array]]
 
 
-@functools.lru_cache(maxsize=256)  # Equal layers then share the two functions, and JAX their traces.
+# Equal layers share the two functions, so that JAX shares their traces.
+_splits: weakref.WeakKeyDictionary[Jaxpr, dict[int, Hoisted | None]] = weakref.WeakKeyDictionary()
+
+
 def split(body: Jaxpr, fixed: int) -> Hoisted | None:
     """None unless the body prepares a mask from its first `fixed` arguments alone."""
+    known = _splits.setdefault(body, {})
+    if fixed not in known:
+        known[fixed] = _split(body, fixed)
+    return known[fixed]
+
+
+def _split(body: Jaxpr, fixed: int) -> Hoisted | None:
     known, light = {*body.constvars, *body.invars[:fixed]}, []
     for eqn in body.eqns:
         if all(x in known for x in eqn.invars if isinstance(x, Var)) and _is_light(eqn):

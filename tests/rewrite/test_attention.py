@@ -206,6 +206,25 @@ def test_a_mask_is_prepared_outside_loops_and_checkpoints(scanned):
     assert places and all(set(inside) <= {"jit"} for inside in places)
 
 
+@pytest.mark.parametrize("way", ["Explicit", "shard_map"])
+@pytest.mark.parametrize("name", ["jax.nn", "added"])
+def test_on_a_mesh(way, name):
+    mesh, specs = support.make_mesh(*[jax.sharding.AxisType.Explicit] * 2), (*[jax.P("a")] * 3, jax.P(), jax.P("a"))
+    f = (
+        jax.shard_map(FOUND[name], mesh=mesh, in_specs=specs, out_specs=jax.P("a"))
+        if way == "shard_map"
+        else FOUND[name]
+    )
+    with jax.set_mesh(mesh):
+        args = jax.device_put(arguments(), specs)
+        assert kernels(jk.accelerate(f), *args) == ONE
+        got, want = (
+            jax.jit(jax.grad(lambda *args, f=f: F32(f(*args) ** 2).sum(), range(4)))(*args)
+            for f in (jk.accelerate(f), f)
+        )
+    assert_agree(got, want, 1.6e-2)
+
+
 def test_skip_leaves_it():
     f = jk.accelerate(by_matmul, skip=["dot_product_attention"])
     assert not kernels(f, *arguments()) and "skip names it" in reasons(f, *arguments())

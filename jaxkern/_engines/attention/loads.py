@@ -45,16 +45,16 @@ def bits(target: Target, words: Ref, rows: jax.Array, columns: jax.Array, *, by_
 
 
 def bias(target: Target, matrix: Ref, queries: jax.Array, keys: jax.Array, *, by_query: bool) -> jax.Array:
-    """`matrix[queries, keys]` in float32. An index past the end takes an element near it, so one row can serve all."""
+    """`matrix[queries, keys]`. An index past the end takes an element near it, so one row can serve all."""
     height, length = matrix.shape
     in_pairs = by_query and length % 2 == 0
     queries = lax.min(queries, jnp.int32(height - 1)) if height % TILE else queries
     keys = lax.min(keys, length - 2 + (keys & 1) if in_pairs else jnp.int32(length - 1)) if length % TILE else keys
     if target.interpret:
-        return matrix[...][queries, keys].astype(jnp.float32)
+        return matrix[...][queries, keys]
     index = keys if height == 1 else queries * length + keys
     if in_pairs:
-        return inline.gather(target, matrix, index, LAYOUT).astype(jnp.float32)
+        return inline.gather(target, matrix, index, LAYOUT)
 
     def emit(base: ir.Value, index: list[ir.Value]) -> list[list[ir.Value]]:
         element = mgpu.utils.dtype_to_ir_type(matrix.dtype)
@@ -65,7 +65,7 @@ def bias(target: Target, matrix: Ref, queries: jax.Array, keys: jax.Array, *, by
         return [[inline.register(list(map(load, inline.elements(pair)))) for pair in index]]
 
     (tile,) = inline.call(emit, [(matrix, READ_REF), (index, LAYOUT)], [(index.shape, matrix.dtype, LAYOUT)])
-    return tile.astype(jnp.float32)
+    return tile
 
 
 def _offsets(columns: int) -> Iterator[tuple[int, int]]:

@@ -61,7 +61,7 @@ class Position(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Pipeline:
-    """`group` is how many heads of the columns each head of the rows meets. `heads` counts those of the scores."""
+    """`group` is how many heads of the columns each head of the rows meets."""
 
     target: Target
     plan: Plan

@@ -82,8 +82,7 @@ def rounded_to_bfloat16(target: Target, value: jax.Array) -> jax.Array:
 
 
 def reciprocal(target: Target, value: jax.Array) -> jax.Array:
-    """Right to one unit in the last place. A division would be a subroutine."""
-    return 1 / value if target.interpret else inline.elementwise("rcp.approx.ftz.f32 $0, $1;", value, LAYOUT)
+    return inline.reciprocal(target, value, LAYOUT)
 
 
 def column_sums(target: Target, value: jax.Array, scratch: Ref) -> jax.Array:

@@ -44,10 +44,19 @@ class _Scores:
     options: Options
     step: Step
     row_vectors: dict[str, jax.Array]
+    bias: jax.Array | None
+
+    @classmethod
+    def started(cls, options: Options, rows: Rows, index: jax.Array | int, vectors: dict[str, jax.Array]) -> "_Scores":
+        """Waits for a step's first matrix. What it reads from global memory is then on its way."""
+        step = rows.step(index)
+        _, bias = step.position, None if rows.inputs.bias is None else step.bias()
+        step.wait(0)
+        return cls(options, step, vectors, bias)
 
     @property
     def unit(self) -> float:
-        return 1.0 if self.step.rows.inputs.bias is not None else self.options.softcap or self.options.scale
+        return 1.0 if self.bias is not None else self.options.softcap or self.options.scale
 
     def has(self, name: str) -> bool:
         inputs = self.step.rows.inputs
@@ -61,10 +70,12 @@ class _Scores:
         options, step, slope = self.options, self.step, None
         x = products
         if options.softcap:  # The hardware's own tanh is right to only 11 bits.
-            x = 1 - 2 * _reciprocal(step, jnp.exp2(x * (2 * LOG2_E * options.scale / options.softcap)) + 1)
+            x = 1 - 2 * inline.reciprocal(
+                step.rows.target, jnp.exp2(x * (2 * LOG2_E * options.scale / options.softcap)) + 1, LAYOUT
+            )
             slope = 1 - x * x
-        if step.rows.inputs.bias is not None:
-            x = x * (options.softcap or options.scale) + step.bias()
+        if self.bias is not None:
+            x = x * (options.softcap or options.scale) + self.bias.astype(jnp.float32)
         if self._has_mask() or self._ragged_keys():
             x = lax.cond(step.position.kind != FULL, self._hidden, lambda x: x, x)
         return x, slope
@@ -103,7 +114,7 @@ class _Scores:
     def _hidden(self, x: jax.Array) -> jax.Array:
         if self._has_mask():
             fill = self.vector("fill") * (1 / self.unit) if self.has("fill") else -np.inf
-            adds = self.options.hiding.added and self.step.rows.inputs.bias is not None
+            adds = self.options.hiding.added and self.bias is not None
             x = jnp.where(self._visible(), x, x + fill if adds else fill)
         if keys := self._ragged_keys():
             x = jnp.where(self.step.queries_and_keys()[1] < keys, x, -np.inf)
@@ -115,10 +126,9 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, sum
     target, vectors, dtype = rows.target, rows.vectors(), out.output.dtype
     biased = out.peak is not None
 
-    def softmax(step: Step, products: jax.Array, old: jax.Array) -> tuple[jax.Array, ...]:
+    def softmax(scores: _Scores, products: jax.Array, old: jax.Array) -> tuple[jax.Array, ...]:
         """The weights, the new maximum, the factor for all that was summed under the old one, and the weights' sum."""
-        scores = _Scores(options, step, vectors)
-        x, _ = scores.masked(products)
+        step, (x, _) = scores.step, scores.masked(products)
         if biased:
             new = jnp.maximum(old, jnp.max(x, axis=1))
             weights, factor = jnp.exp2((x - step.spread(new)) * LOG2_E), jnp.exp2((old - new) * LOG2_E)
@@ -131,19 +141,20 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, sum
 
     def next_step(i: jax.Array, state: tuple[jax.Array, ...]) -> tuple[jax.Array, ...]:
         total, weights, largest, normaliser = state
-        step, last = _started(rows, i), rows.step(i - 1)
-        products = step.scores(0)
+        scores, last = _Scores.started(options, rows, i, vectors), rows.step(i - 1)
+        products = scores.step.scores(0)
         last.wait(1)
         total = last.accumulate(total, weights, 1)
         (products,) = wgmma.finish(target, products, pending=1)
-        weights, largest, factor, row_sum = softmax(step, products, largest)
+        weights, largest, factor, row_sum = softmax(scores, products, largest)
         total, weights = wgmma.finish(target, total, after=weights)
         last.release(1)
         return total * spread(factor, total.shape), weights.astype(dtype), largest, normaliser * factor + row_sum
 
-    step, lowest = _started(rows, 0), plgpu.layout_cast(jnp.full((BOX,), _LOWEST, jnp.float32), ROW_LAYOUT)
-    (products,) = wgmma.finish(target, step.scores(0))
-    weights, largest, _, normaliser = softmax(step, products, lowest)
+    scores = _Scores.started(options, rows, 0, vectors)
+    lowest = plgpu.layout_cast(jnp.full((BOX,), _LOWEST, jnp.float32), ROW_LAYOUT)
+    (products,) = wgmma.finish(target, scores.step.scores(0))
+    weights, largest, _, normaliser = softmax(scores, products, lowest)
     state = rows.zeros(1), weights.astype(dtype), largest, normaliser
     total, weights, largest, normaliser = lax.fori_loop(jnp.int32(1), rows.steps, next_step, state)
     rows.release()
@@ -206,20 +217,12 @@ def key_gradients(options: Options, rows: Rows, out: dict[int, Ref], _: None) ->
     rows.store_matrices(list(out.values()), [total * factors[which] for which, total in zip(out, totals, strict=True)])
 
 
-def _started(rows: Rows, index: jax.Array | int) -> Step:
-    """A step whose first matrix has arrived. Its entry in the list is on its way."""
-    step = rows.step(index)
-    _ = step.position
-    step.wait(0)
-    return step
-
-
 def _recomputed(
     options: Options, rows: Rows, index: jax.Array, vectors: dict[str, jax.Array]
 ) -> tuple[_Scores, jax.Array, Any, jax.Array | None]:
     """A step's probabilities, the scores' cotangent if the rows have a second matrix, and the cap's slope."""
-    target, step = rows.target, _started(rows, index)
-    scores, products = _Scores(options, step, vectors), step.scores(0)
+    scores = _Scores.started(options, rows, index, vectors)
+    target, step, products = rows.target, scores.step, scores.step.scores(0)
     step.wait(1)
     second = [step.scores(1)] if len(rows.inputs.rows.matrices) > 1 else []
     x, slope = scores.masked(*wgmma.finish(target, products, pending=len(second)))
@@ -227,7 +230,3 @@ def _recomputed(
         return scores, scores.probabilities(x), None, slope
     dprobabilities, probabilities = wgmma.finish(target, *second, after=scores.probabilities(x))
     return scores, probabilities, scores.cotangent(probabilities, dprobabilities), slope
-
-
-def _reciprocal(step: Step, x: jax.Array) -> jax.Array:
-    return 1 / x if step.rows.target.interpret else inline.elementwise("rcp.approx.ftz.f32 $0, $1;", x, LAYOUT)

@@ -49,9 +49,9 @@ def prepare(mask: Mask, bias: jax.Array | None, hiding: Hiding, queries: int, ke
     """`biased` says whether the scores have a bias. Pass it as `bias` if `depends_on_bias`."""
     words = None if mask.array is None else packed(mask.array, keys)
     bounds = hiding.bounds(mask, queries, keys)
-    first, stop = (_padded(x[:, None, None], "edge") for x in bounds) if bounds else (None, None)
-    segments = None if mask.segments is None else _padded(_numbered(mask.segments)[:, None, None], "edge")
-    grid = 1, 1, 1, _tiles(queries), _tiles(keys)
+    first, stop = (padded(x[:, None, None], "edge") for x in bounds) if bounds else (None, None)
+    segments = None if mask.segments is None else padded(_numbered(mask.segments)[:, None, None], "edge")
+    grid = 1, 1, 1, padded_length(queries) // TILE, padded_length(keys) // TILE
     key_tile = lax.broadcasted_iota(np.int32, grid, 4)
     summaries = [_Summary(key_tile >= 0, key_tile < keys // TILE)]
     if words is not None:
@@ -96,7 +96,7 @@ def packed(array: jax.Array, keys: int) -> jax.Array:
     """Bit `query % 32` of `words[query // 32, key]`. An array with one row for all queries gives one tile of words."""
     *leading, queries, _ = array.shape
     if queries == 1:
-        return _padded(jnp.broadcast_to(-array.astype(np.int32), (*leading, TILE // WORD, keys)))
+        return padded(jnp.broadcast_to(-array.astype(np.int32), (*leading, TILE // WORD, keys)))
     padding = [(0, 0)] * 3 + [(0, -queries % TILE), (0, -keys % TILE)]
     array = jnp.pad(jnp.broadcast_to(array, (*leading, queries, keys)), padding)
     # XLA would transpose a copy of the array for one sum over 32 rows. It fuses two short sums into a plain loop.
@@ -120,7 +120,7 @@ def _fill(
     if visible is None or hiding.zero_if_blind:
         return None
     if hiding.fill > HIDES and not hiding.added:
-        return _padded(jnp.full((1, 1, 1, queries), hiding.fill, np.float32), constant=-np.inf)
+        return padded(jnp.full((1, 1, 1, queries), hiding.fill, np.float32), constant=-np.inf)
     others = mask.query_lengths, mask.key_lengths, mask.segments, hiding.before, hiding.after
     if bias is not None:
         sees = (visible & (bias.astype(np.float32) > hiding.fill / 2)).any(-1)
@@ -135,7 +135,7 @@ def _fill(
     # Without a bias, all of such a row's scores are equal, and any value will do. The kernel is most exact at zero.
     value = np.nan if hiding.fill == -math.inf else hiding.fill if biased else 0.0
     fill = jnp.where(sees, np.float32(-np.inf), np.float32(value))
-    return _padded(jnp.broadcast_to(fill, (*fill.shape[:3], queries)), constant=-np.inf)
+    return padded(jnp.broadcast_to(fill, (*fill.shape[:3], queries)), constant=-np.inf)
 
 
 def _listed(some: jax.Array, kinds: jax.Array) -> jax.Array:
@@ -160,11 +160,11 @@ def _extremes(vector: jax.Array) -> tuple[jax.Array, jax.Array]:
     return in_tiles.min(-1, keepdims=True), in_tiles.max(-1, keepdims=True)
 
 
-def _tiles(length: int) -> int:
-    return -(-length // TILE)
+def padded_length(length: int) -> int:
+    return length + -length % TILE
 
 
-def _padded(x: jax.Array, mode: str = "constant", constant: float = 0) -> jax.Array:
+def padded(x: jax.Array, mode: str = "constant", constant: float = 0) -> jax.Array:
     """To whole tiles along its last axis."""
     widths = [(0, 0)] * (x.ndim - 1) + [(0, -x.shape[-1] % TILE)]
     return jnp.pad(x, widths, mode) if mode == "edge" else jnp.pad(x, widths, constant_values=constant)

@@ -121,9 +121,9 @@ class Attention(Composite):
         return Composite.differentiable(op, backend, operands._replace(bias=bias, keep=keep, mask=tiles))
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
-        kernel = Forward(self.options, self.zero_if_empty, plan=self.plan)
+        kernel = Forward(self.options, self.zero_if_empty)
         results = kernel(backend, operands)
-        backward = Backward(kernel, bool(differentiated and differentiated.bias), plan=self.plan)
+        backward = Backward(kernel, bool(differentiated and differentiated.bias))
         return results.output, (_Static(backward), operands, results)
 
     def backward(self, backend: Backend, saved: Any, doutput: jax.Array, dtypes: Operands) -> Operands:

@@ -1,7 +1,6 @@
 """Launch shapes for the passes of attention."""
 
 import dataclasses
-from typing import NamedTuple
 
 from jaxkern._engines.attention.plan import CONSUMERS, TILE, Plan
 from jaxkern._gpu.boxes import BOX
@@ -11,14 +10,6 @@ _SHARED_BYTES = 227 * 1024  # What a block has on compute capability 9.0.
 _ALIGNMENT = 1024  # Of each array in shared memory. The barriers and the schedule take three such.
 _BOX_REGISTERS = 32  # Of a thread, for 64 by 64 floats.
 _TILE_REGISTERS = 192  # For accumulators and scores. The rest of a thread's 240 hold weights, indices and row vectors.
-
-
-class Plans(NamedTuple):
-    """For sweeps: a launch shape in place of each pass's own."""
-
-    forward: Plan | None = None
-    queries: Plan | None = None
-    keys: Plan | None = None
 
 
 def splits_key_pass(boxes: int) -> bool:

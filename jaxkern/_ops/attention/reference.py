@@ -257,9 +257,9 @@ def _window(size: Any, limit: Any) -> tuple[int | None, int | None]:
     sides = size if isinstance(size, tuple | list) else (size, size)
     if len(sides) != 2 or not all(isinstance(side, numbers.Integral) for side in sides):
         raise TypeError(f"local_window_size must be an integer, or a pair for before and after; got {size!r}")
-    if min(sides) < 0:
-        raise ValueError(f"local_window_size must not be negative; got {size!r}")
-    before, after = (None if isinstance(limit, int) and side >= limit else int(side) for side in sides)
+    if isinstance(limit, int):
+        sides = [None if side >= limit else max(side, -limit) for side in sides]
+    before, after = (None if side is None else int(side) for side in sides)
     return before, after
 
 

@@ -12,8 +12,9 @@ import jax.numpy as jnp
 import numpy as np
 from jax import lax
 
+from jaxkern._core.partition import vary_alike
 from jaxkern._rewrite.graph import evaluate, facts, walks
-from jaxkern._rewrite.graph.nodes import ELEMENTWISE, Mismatch, Node, Value
+from jaxkern._rewrite.graph.nodes import EINSUM, ELEMENTWISE, Mismatch, Node, Value
 from jaxkern._rewrite.read import axes
 from jaxkern._rewrite.read.axes import Order
 
@@ -64,7 +65,7 @@ class Term(NamedTuple):
             operands = jnp.broadcast_arrays(*(each.evaluate(arrays, dimensions) for each in self.operands))
             if self.node.name == "convert_element_type":
                 return operands[0].astype(value.dtype)
-            return evaluate.rebind(self.node, operands)[0]
+            return evaluate.rebind(self.node, vary_alike(operands))[0]
         if facts.number(value) is not None:
             return jnp.full([1] * len(dimensions), np.reshape(value.constant, ()), value.dtype)
         array = lax.iota(value.dtype, axes.size(self._own_order)) if value.made_by("iota") else arrays[value]
@@ -181,7 +182,7 @@ def _read(value: Value, order: Order, count: Iterator[int], depth: int) -> Term:
                 break
             if (inner := axes.before(node, order)) is not None:
                 value, order = node.inputs[0], inner
-            elif depth and node.name in ELEMENTWISE | _LOGICAL:
+            elif depth and node.name in ELEMENTWISE | _LOGICAL and EINSUM not in str(node.eqn.source_info.name_stack):
                 orders = [axes.of_operand(order, value.shape, x.shape) for x in node.inputs]
                 return Term(
                     value,
@@ -190,8 +191,6 @@ def _read(value: Value, order: Order, count: Iterator[int], depth: int) -> Term:
                 )
             else:
                 break
-        if iota := value.made_by("iota"):
-            axes.by_dimension(order, iota.output.shape)
     except Mismatch:  # It is still right as it stands, if not as small as it could be.
         pass
     return Term(value, order)
