@@ -1,4 +1,4 @@
-"""Pallas GPU kernels for the memory-bound steps of a transformer."""
+"""Pallas GPU kernels for a transformer."""
 
 from jaxkern._core.backend import use_backend
 from jaxkern._ops.attention.api import dot_product_attention

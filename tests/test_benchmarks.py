@@ -120,6 +120,7 @@ def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
     state = jax.eval_shape(functools.partial(train_step.create, model, "accelerate"))
     found = kernels(functools.partial(train_step.step, "accelerate"), state, model.batch())
     assert found.pop("adam") and found.pop("gradient norm")
+    assert found.pop("dot_product_attention") == 2  # Without a GPU, the models do not call cuDNN.
     assert found == expected
 
 

@@ -51,9 +51,9 @@ def test_empty_batch(op, backend):
     assert not any(np.any(x) for x in jax.tree.leaves((results, gradients)))
 
 
-@pytest.mark.parametrize("op", [op for op in OPS if "m" not in op.arguments], ids=lambda op: op.name)
+@pytest.mark.parametrize("op", [op for op in OPS if "m" not in op.arguments and not op.narrow], ids=lambda op: op.name)
 def test_a_row_has_the_same_bits_in_any_batch(op, kernel):
-    """Not for products, whose algorithm cuBLAS picks by the row count."""
+    """Not for ops with matmuls, in which cuBLAS and XLA pick the order of some sums by the row count."""
     args = op.inputs(shape=(37, 3, 1, 128) if kernel == "interpret" else (9001, 3, 1, 128))
     cotangents = support.cotangents_for(op.call, args)
     run = jax.jit(support.with_gradients(op.call))

@@ -2,6 +2,7 @@
 
 import functools
 
+import equinox as eqx
 import flax.linen as nn
 import jax
 import jax.numpy as jnp
@@ -83,6 +84,10 @@ def written_out(scores, *_):
     return weights * (1 / weights.sum(-1)[..., None])
 
 
+def equinox_head(x):
+    return eqx.nn._attention.dot_product_attention(x, x / 2, x, PADDED[1, 0], eqx.nn.Dropout(0.25), key=RNG)
+
+
 def zeroed_afterwards(scores, mask):
     return jnp.where(mask.any(-1, keepdims=True), jax.nn.softmax(jnp.where(mask, scores, -np.inf)), 0)
 
@@ -106,6 +111,11 @@ FOUND = {
     "learned queries": learned_queries,
     "written out": around(written_out),
     "no shift": around(lambda s, *_: (weights := jnp.exp(s)) / weights.sum(-1, keepdims=True)),
+    "exp2": around(lambda s, *_: (weights := jnp.exp2(s - s.max(-1, keepdims=True))) / weights.sum(-1, keepdims=True)),
+    "masked exponentials": around(lambda s, *_: (e := jnp.exp(s) * jnp.tri(T, dtype=bool)) / e.sum(-1, keepdims=True)),
+    "equinox": lambda q, *_: jax.vmap(equinox_head, 1, 1)(q[0]),
+    "traced temperature": of_scores(lambda s, bias, _: s / (1 + bias[0, 0, 0] ** 2)),
+    "gain for each head": around(lambda s, bias, _: jax.nn.softmax(s) * bias[:, :1, :1]),
     "log_softmax": around(lambda s, *_: jnp.exp(jax.nn.log_softmax(s))),
     "logsumexp": around(lambda s, *_: jnp.exp(s - jax.nn.logsumexp(s, -1, keepdims=True))),
     "our softmax": around(lambda s, *_: jk.softmax(s)),
@@ -148,6 +158,7 @@ def test_on_the_kernels(fused_product, name):
         (of_scores(lambda s, bias, mask: jnp.where(mask, s, bias)), "fill is not one constant"),
         (of_scores(lambda s, _, mask: jnp.where(mask.mT, jnp.where(mask, s, -1e9), -1e30)), "two masks"),
         (of_scores(lambda s, bias, _: s * bias), "a factor for each key"),
+        (of_scores(lambda s, _, mask: (s - 4e4 * ~mask) * 1e-4), "multiplied by 0.0001"),
         (of_scores(lambda s, *_: jnp.sin(s)), "go through sin"),
         (of_scores(lambda s, *_: jnp.where(s > 0, s, -1e9)), "depends on the scores"),
         (around(lambda s, *_: jax.nn.softmax(s, axis=2)), "softmax is not along the keys"),

@@ -17,7 +17,7 @@ FOLDS: dict[str, Callable[..., Any]] = {
     **{"add": np.add, "sub": np.subtract, "mul": np.multiply, "neg": np.negative, "max": np.maximum},
     **{"lt": np.less, "gt": np.greater, "eq": np.equal, "ne": np.not_equal, "and": np.bitwise_and},
     **{"real": np.real, "imag": np.imag, "select_n": lambda which, *cases: np.choose(which, cases)},
-    **dict.fromkeys(("convert_element_type", "copy", "pvary", "identity"), np.asarray),
+    **dict.fromkeys(("convert_element_type", "copy", "pvary", "identity", "stop_gradient"), np.asarray),
 }
 _FLOAT_FOLDS: dict[str, Callable[..., Any]] = {
     **{"div": np.divide, "sqrt": np.sqrt, "rsqrt": lambda x: 1 / np.sqrt(x), "pow": np.power, "integer_pow": np.power},

@@ -61,8 +61,8 @@ def starting_at(first: Node) -> Attention:
     keys, of_scores = set(axes.finest(scores.keys)), axes.finest(reader.known[first.output].order)
     if not keys or keys != set(of_scores) - set(axes.finest(scores.order)):
         raise Mismatch("its softmax is not along the keys")
-    if keys & set().union(*(each.varying for each in scores.factors)):
-        raise Mismatch("its scores are multiplied by a factor for each key; multiply the keys")
+    if keys & set().union(*(each.term.varying for each in (*scores.factors, *scores.gains))):
+        raise Mismatch("it has a factor for each key; multiply the keys or the values")
     if set(axes.finest(queries)) & set(axes.finest(value.order)):
         raise Mismatch("each query has values of its own")
     out = tuple(axis for axis in axes.finest(scores.order) if axis not in of_scores)

@@ -23,7 +23,7 @@ _MAX_DEPTH = 16
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     **facts.FOLDS,
     **{"ge": np.greater_equal, "le": np.less_equal, "min": np.minimum, "div": np.divide, "log": np.log},
-    **{"not": np.invert, "or": np.bitwise_or, "xor": np.bitwise_xor, "stop_gradient": np.asarray},
+    **{"not": np.invert, "or": np.bitwise_or, "xor": np.bitwise_xor},
 }
 _NEGATIONS = {"ge": "lt", "gt": "le", "le": "gt", "lt": "ge"}
 

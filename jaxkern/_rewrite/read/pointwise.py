@@ -21,7 +21,14 @@ def is_softmax(node: Node) -> bool:
         return bool(node.op(Softmax))
     shift = walks.behind(node.inputs[0], is_view).made_by("sub")
     is_shifted = shift and 1 < walks.unbroadcast(shift.inputs[1])[0].size < node.output.size
-    return bool(is_shifted) or any(user.name == "reduce_sum" for user in walks.readers(node.output))
+    readers = walks.downstream(node.output, lambda user: is_view(user) or _may_mask(user))
+    return bool(is_shifted) or any(user.name == "reduce_sum" for user in readers)
+
+
+def _may_mask(node: Node) -> bool:
+    """Whether it selects, or multiplies by booleans."""
+    factors = (walks.behind(x, lambda each: each.name in LAYOUTS | {"convert_element_type"}) for x in node.inputs)
+    return node.name in ("select_n", "mul") and any(x.dtype == bool for x in factors)
 
 
 def origins(value: Value) -> tuple[list[Node], list[Value]]:

@@ -3,6 +3,7 @@
 import dataclasses
 import enum
 import math
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -14,6 +15,7 @@ from jaxkern._rewrite.read.axes import Operand, Order
 from jaxkern._rewrite.read.masks import Condition, Term
 
 _ABSORBING_SPACING = 32  # A sum with a fill whose neighbours are so far apart keeps nothing of a score.
+_FAINT = -500  # An added fill that is scaled down to this still hides.
 
 
 class Stage(enum.Enum):
@@ -21,6 +23,13 @@ class Stage(enum.Enum):
     LOG_PROBABILITIES = "log-probabilities"
     EXPONENTIALS = "exponentials"
     PROBABILITIES = "probabilities"
+
+
+class Factor(NamedTuple):
+    """An array that multiplies, or that divides."""
+
+    term: Term
+    divides: bool
 
 
 @dataclasses.dataclass(frozen=True)
@@ -32,12 +41,13 @@ class Scores:
         absorbed: Whether an added fill leaves nothing of the score.
         shifted: The axes along which a maximum has been subtracted.
         keys: The axes of the softmax, once they are known.
+        gains: Factors of the probabilities that are not constants, such as a traced dropout rate.
         values: The other operand of the second matmul, once that has run.
     """
 
     order: Order
     scale: float = 1.0
-    factors: tuple[Term, ...] = ()
+    factors: tuple[Factor, ...] = ()
     cap: float | None = None
     biases: tuple[tuple[Term, float], ...] = ()
     masks: tuple[Condition, ...] = ()
@@ -50,16 +60,17 @@ class Scores:
     keys: Order = ()
     keeps: tuple[Condition, ...] = ()
     keep_scale: float = 1.0
+    gains: tuple[Factor, ...] = ()
     values: Operand | None = None
     second: Node | None = None
 
     def terms(self) -> list[Term]:
-        return [*self.factors, *(term for term, _ in self.biases), *(each.term for each in (*self.masks, *self.keeps))]
+        return [each[0] for each in (*self.factors, *self.biases, *self.masks, *self.keeps, *self.gains)]
 
     def times(self, number: float) -> "Scores":
         if self.stage in (Stage.EXPONENTIALS, Stage.PROBABILITIES):
             return dataclasses.replace(self, keep_scale=self.keep_scale * number)
-        if self.stage != Stage.SCORES or not 0 < number < math.inf:
+        if self.stage != Stage.SCORES or not 0 < number < math.inf or (self.added and self.fill * number > _FAINT):
             raise Mismatch(f"its {self.stage.value} are multiplied by {number:g}")
         biases = tuple((term, factor * number) for term, factor in self.biases)
         cap = self.cap and self.cap * number

@@ -10,7 +10,7 @@ from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_cast, is_view
 from jaxkern._rewrite.read import axes, masks
 from jaxkern._rewrite.read.axes import Operand, Order
 from jaxkern._rewrite.read.masks import Condition, Term
-from jaxkern._rewrite.read.scores import Scores, Stage
+from jaxkern._rewrite.read.scores import Factor, Scores, Stage
 
 
 class Reader:
@@ -74,6 +74,8 @@ class Reader:
             return None
         if name == "tanh":
             return scores.capped()
+        if name == "exp2" and scores.stage == Stage.SCORES:
+            return dataclasses.replace(scores.times(math.log(2)), stage=Stage.EXPONENTIALS, exponential=node)
         if name == "exp" and scores.stage in (Stage.SCORES, Stage.LOG_PROBABILITIES):
             stage = Stage.EXPONENTIALS if scores.stage == Stage.SCORES else Stage.PROBABILITIES
             return dataclasses.replace(scores, stage=stage, exponential=node)
@@ -82,19 +84,28 @@ class Reader:
             return _softmax(scores, x, along, terms)
         if name == "add" or (name, place) == ("sub", 0):
             return scores.plus(terms[0], 1.0 if name == "add" else -1.0, x.dtype).held_in(x.dtype)
-        if name == "mul":
-            return _multiplied(scores, terms[0])
+        if name == "mul" or (name, place) == ("div", 0):
+            return _multiplied(scores, Factor(terms[0], name == "div"))
         if name == "select_n" and place and len(terms) == 2 and terms[0].value.dtype == bool:
             return _selected(scores, Condition(terms[0], place == 2), terms[1])
         return None
 
     def _divided(self, scores: Scores, divisor: Operand) -> Scores | None:
-        """By the sum of its exponentials. That may leave out what a mask of minus infinity has already made zero."""
+        """By the sum of its exponentials. What is zeroed before that sum is masked, as by minus infinity."""
         if scores.stage != Stage.EXPONENTIALS or not (found := self._reduction(divisor, "reduce_sum")):
             return None
         summed, keys = found
-        is_same = _is_whole_sum(summed) and summed.exponential is scores.exponential
-        return scores.normalised(keys, Stage.PROBABILITIES) if is_same else None
+        if not _is_plain_sum(summed) or summed.exponential is not scores.exponential:
+            return None
+        if summed.keeps:
+            is_zero = all(any(map(each.is_same, (*scores.masks, *scores.keeps))) for each in summed.keeps)
+            if not is_zero or (scores.masks and scores.fill > -math.inf):
+                return None
+            keeps = tuple(each for each in scores.keeps if not any(map(each.is_same, summed.keeps)))
+            scores = dataclasses.replace(
+                scores, masks=(*scores.masks, *summed.keeps), keeps=keeps, fill=-math.inf, added=False
+            )
+        return scores.normalised(keys, Stage.PROBABILITIES)
 
     def _shifted(self, scores: Scores, shift: Operand) -> Scores | None:
         """By a maximum of any scores, or by the logsumexp of these."""
@@ -114,7 +125,13 @@ class Reader:
             operand, maximum = parts if parts[0].value.made_by("log") else parts[::-1]
         log = operand.value.made_by("log")
         found = log and self._reduction(Operand(log.inputs[0], operand.order), "reduce_sum")
-        if not found or not _is_whole_sum(found[0]) or not found[0].exponential:
+        if (
+            not found
+            or not _is_plain_sum(found[0])
+            or found[0].keeps
+            or not found[0].exponential
+            or found[0].exponential.name != "exp"
+        ):
             return None
         x = found[0].exponential.inputs[0]
         if maximum is None:
@@ -152,20 +169,19 @@ def _softmax(scores: Scores, x: Value, along: tuple[int, ...], where: list[Term]
     return scores.normalised(axes.joined(dimensions[i] for i in along), Stage.PROBABILITIES)
 
 
-def _is_whole_sum(summed: Scores) -> bool:
-    is_hidden = all(summed.fill == -math.inf and any(map(keep.is_same, summed.masks)) for keep in summed.keeps)
-    return summed.stage == Stage.EXPONENTIALS and not summed.values and summed.keep_scale == 1 and is_hidden
+def _is_plain_sum(summed: Scores) -> bool:
+    return summed.stage == Stage.EXPONENTIALS and not summed.values and summed.keep_scale == 1
 
 
-def _multiplied(scores: Scores, term: Term) -> Scores | None:
+def _multiplied(scores: Scores, factor: Factor) -> Scores | None:
     if scores.stage == Stage.SCORES:
         is_first = not (scores.cap or scores.biases or scores.masks) and scores.shifted is None
-        return dataclasses.replace(scores, factors=(*scores.factors, term)) if is_first else None
-    found = masks.choice(term)
-    if scores.stage == Stage.LOG_PROBABILITIES or not found or not found.term or 0 not in found[1:]:
-        return None
-    kept = masks.conjuncts(Condition(found.term, bool(found.if_false == 0)))
-    return dataclasses.replace(scores, keeps=(*scores.keeps, *kept)).times(float(found.if_false + found.if_true))
+        return dataclasses.replace(scores, factors=(*scores.factors, factor)) if is_first else None
+    found = None if factor.divides else masks.choice(factor.term)
+    if scores.stage != Stage.LOG_PROBABILITIES and found and found.term and 0 in found[1:]:
+        kept = masks.conjuncts(Condition(found.term, bool(found.if_false == 0)))
+        return dataclasses.replace(scores, keeps=(*scores.keeps, *kept)).times(float(found.if_false + found.if_true))
+    return dataclasses.replace(scores, gains=(*scores.gains, factor)) if scores.stage == Stage.PROBABILITIES else None
 
 
 def _selected(scores: Scores, where: Condition, other: Term) -> Scores | None:

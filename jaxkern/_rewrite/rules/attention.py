@@ -11,16 +11,12 @@ import jax.numpy as jnp
 from jaxkern._ops.attention import ops
 from jaxkern._ops.attention.reference import NAME, Hiding, Mask, Operands, Options, all_of
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.nodes import (
-    Mismatch,
-    Node,
-    is_matmul,
-)
+from jaxkern._rewrite.graph.nodes import Mismatch, Node, is_matmul
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import attention, axes, masks, pointwise
 from jaxkern._rewrite.read.attention import Attention, Roles
 from jaxkern._rewrite.read.masks import Condition
-from jaxkern._rewrite.read.scores import Scores
+from jaxkern._rewrite.read.scores import Factor, Scores
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule, kernel
 
 
@@ -40,24 +36,29 @@ def build(found: Attention) -> Replacement:
     scores, roles = found.scores, found.roles
     dimensions = roles[:5]
     hiding, conditions, keeps = _hiding(scores, roles)
-    terms = [*scores.factors, *(term for term, _ in scores.biases), *(each.term for each in (*conditions, *keeps))]
+    terms = [each[0] for each in (*scores.factors, *scores.biases, *conditions, *keeps, *scores.gains)]
     others = list(dict.fromkeys(x for term in terms for x in term.inputs()))
 
     def attend(query: jax.Array, key: jax.Array, value: jax.Array, given: list[jax.Array]) -> jax.Array:
         arrays, by_query = dict(zip(others, given, strict=True)), (roles.batch, roles.queries, roles.heads, roles.group)
+
+        def scaled(x: jax.Array, factors: Sequence[Factor]) -> jax.Array:
+            wide = x.astype(jnp.float32)
+            for term, divides in factors:
+                wide = (jnp.divide if divides else jnp.multiply)(wide, term.evaluate(arrays, [*by_query, ()]))
+            return wide.astype(x.dtype) if factors else x
+
         if not query.dtype == key.dtype == value.dtype:
             raise Mismatch("its query, key and value have different dtypes; cast them to one")
         query = axes.arranged(query, found.query.order, [*by_query, roles.width], full=True)
         key = axes.arranged(key, found.key.order, [roles.batch, roles.keys, roles.heads, roles.width], full=True)
         value = axes.arranged(value, found.value.order, [roles.batch, roles.keys, roles.heads, roles.out], full=True)
-        if factors := [term.evaluate(arrays, [*by_query, ()]) for term in scores.factors]:
-            query = math.prod(factors, start=query.astype(jnp.float32)).astype(query.dtype)
         bias = _sum([(term.evaluate(arrays, dimensions), factor) for term, factor in scores.biases])
         mask, keep = (all_of(*(each.evaluate(arrays, dimensions) for each in both)) for both in (conditions, keeps))
         options = Options(scores.scale, scores.cap, scores.keep_scale, hiding)
         bias, keep, mask = (_whole_groups(x, query) for x in (bias, keep, mask))
-        operands = Operands(query, key, value, bias, keep, Mask(mask))
-        result = placed(options, operands, absorbed=scores.absorbed)
+        operands = Operands(scaled(query, scores.factors), key, value, bias, keep, Mask(mask))
+        result = scaled(placed(options, operands, absorbed=scores.absorbed), scores.gains)
         return axes.arranged(
             result, axes.joined([*by_query, roles.out]), [(axis,) for axis in axes.finest(scores.order)]
         )

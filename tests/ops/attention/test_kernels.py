@@ -133,6 +133,8 @@ def test_many_tiles_for_each_block_repeat_bit_for_bit(width, biased):
     run, cotangents = jax.jit(support.with_gradients(call)), normal(9, arrays[0].shape, BF16)
     first = run(arrays, cotangents)
     assert_same_bits(run(arrays, cotangents), first)
+    alone = jk.dot_product_attention(*(x[-1:] for x in arrays[:3]), *arrays[3:], mask=mask[-1:], backend="mosaic")
+    assert_same_bits(alone, first[0][-1:])
     with jax.default_matmul_precision("highest"):
         oracle = support.with_gradients(functools.partial(support.attention_oracle, visible=mask))
         want = jax.jit(oracle)([x.astype(F32) for x in arrays], cotangents.astype(F32))
