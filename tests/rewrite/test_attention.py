@@ -88,6 +88,10 @@ def equinox_head(x):
     return eqx.nn._attention.dot_product_attention(x, x / 2, x, PADDED[1, 0], eqx.nn.Dropout(0.25), key=RNG)
 
 
+def by_logsumexp(scores):
+    return jnp.exp(scores - jax.nn.logsumexp(scores, -1)[..., None])
+
+
 def zeroed_afterwards(scores, mask):
     return jnp.where(mask.any(-1, keepdims=True), jax.nn.softmax(jnp.where(mask, scores, -np.inf)), 0)
 
@@ -99,6 +103,8 @@ def flax_layer(attention, **options):
 DROPOUT = {"dropout_rng": RNG, "dropout_rate": 0.25}
 FOUND = {
     "jax.nn": lambda q, k, v, bias, mask: jax.nn.dot_product_attention(q, k, v, bias, mask, is_causal=True),
+    "jax.nn, no mask": lambda q, k, v, *_: jax.nn.dot_product_attention(q[:, :2], k[:, :2], v[:, :2]),
+    "logsumexp under vmap": around(lambda s, *_: jax.vmap(by_logsumexp, 2, 2)(s)),
     "jax.nn, lengths": lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, query_seq_lengths=np.int32([3, 9])),
     "jax.nn, window": lambda q, k, v, *_: jax.nn.dot_product_attention(q, k, v, local_window_size=(3, 1)),
     "linen": flax_layer(nn.dot_product_attention, **DROPOUT),

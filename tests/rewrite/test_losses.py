@@ -7,7 +7,7 @@ from jax import lax
 from jax.nn import log_softmax, logsumexp, one_hot
 
 import jaxkern as jk
-from tests.rewrite.checks import assert_accelerates, assert_left_alone, changes, kernels
+from tests.rewrite.checks import assert_accelerates, assert_agree, assert_left_alone, both, changes, kernels
 from tests.support import BF16, F32, assert_matches_oracle, cuda_kernels, loss_oracle, normal
 
 LOGITS = 3 * normal(0, (2, 5, 40))
@@ -177,3 +177,13 @@ def test_no_float32_copy_of_16_bit_logits_is_left():
     step, logits = jax.value_and_grad(fast), LOGITS.astype(BF16)
     assert cuda_kernels(step, logits, LABELS) == ["cross_entropy_backward", "cross_entropy_forward"]
     assert "f32[2,5,40]" not in str(jax.make_jaxpr(step)(logits, LABELS))
+
+
+def test_a_vmap_over_an_inner_axis_does_not_mix_the_rows():
+    """Since JAX 0.12 its logsumexp is one node, whose result vmap transposes."""
+
+    def f(logits, labels):
+        totals = jax.vmap(lambda rows: logsumexp(rows, -1), 1)(logits)
+        return totals - jnp.take_along_axis(logits, labels[..., None], -1)[..., 0]
+
+    assert_agree(*both(f, normal(0, (6, 6, 40)), np.arange(36).reshape(6, 6)), 1e-5)

@@ -6,7 +6,9 @@ import math
 from jaxkern._ops.attention.masks import HIDES
 from jaxkern._ops.softmax.kernels import Softmax
 from jaxkern._rewrite.graph import facts, sources, walks
-from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_cast, is_view
+from jaxkern._rewrite.graph.canonical import canonicalize
+from jaxkern._rewrite.graph.graph import Context, Graph
+from jaxkern._rewrite.graph.nodes import Facts, Mismatch, Node, Value, is_cast, is_view
 from jaxkern._rewrite.read import axes, masks
 from jaxkern._rewrite.read.axes import Operand, Order
 from jaxkern._rewrite.read.masks import Condition, Term
@@ -27,23 +29,43 @@ class Reader:
         self.free = [_free(first, i, dimensions[i]) for i in range(2)]
         order = axes.joined([*(dimensions[0][i] for i in batch[0]), *self.free[0], *self.free[1]])
         self.known = {first.output: Scores(order)}
+        self._inside: dict[Value, Value] = {}  # For the result of one of JAX's own functions, the same in its body.
         self.result: Value | None = None
         self.why_not: str | None = None
         walks.downstream(first.output, self._visit)
 
     def _visit(self, node: Node) -> bool:
         given = [x for x in node.inputs if x in self.known]
-        if self.result or node.name in ("reduce_max", "reduce_sum") or _library_function(node) == "_logsumexp_impl":
+        if self.result or node.name in ("reduce_max", "reduce_sum"):
             return False
         try:
             if len(given) != 1 or len(node.outputs) != 1:
                 raise Mismatch(f"its scores meet themselves in {node.eqn.primitive.name}")
+            if _is_jaxs_own(node):
+                return self._enter(node, given[0])
             scores = self.known[node.output] = self._through(node, given[0])
         except Mismatch as mismatch:
             self.why_not = self.why_not or str(mismatch)
             return False
         if scores.values and scores.stage == Stage.PROBABILITIES:
             self.result = node.output
+        return True
+
+    def _enter(self, call: Node, x: Value) -> bool:
+        """Reads the body of a call. Under vmap, that also moves axes."""
+        body = Graph(call.params["call_jaxpr"], [Facts()] * len(call.inputs), Context())
+        canonicalize(body)
+        nodes = body.nodes()
+        for inner, outer in zip(body.inputs, call.inputs, strict=True):
+            inner.node = Node(call.eqn, "identity", call.source, [outer], call.position, [inner])
+        start, (result,) = body.inputs[call.inputs.index(x)], body.end.inputs
+        self.known[start], self._inside[call.output] = self.known[x], result
+        walks.downstream(start, self._visit)
+        if not (scores := self.known.get(result)):
+            return False
+        if {y.node for term in scores.terms() for y in term.inputs()}.intersection(nodes):
+            raise Mismatch("its softmax does more than the kernel's")
+        self.known[call.output] = scores
         return True
 
     def _through(self, node: Node, x: Value) -> Scores:
@@ -80,8 +102,8 @@ class Reader:
             stage = Stage.EXPONENTIALS if scores.stage == Stage.SCORES else Stage.PROBABILITIES
             return dataclasses.replace(scores, stage=stage, exponential=node)
         terms = [Term.of(*each) for each in others]
-        if scores.stage == Stage.SCORES and place == 0 and (along := _softmax_axes(node)) is not None:
-            return _softmax(scores, x, along, terms)
+        if scores.stage == Stage.SCORES and (softmax := node.op(Softmax)) and not softmax.log:
+            return scores.normalised(axes.by_dimension(scores.order, x.shape)[-1], Stage.PROBABILITIES)
         if name == "add" or (name, place) == ("sub", 0):
             return scores.plus(terms[0], 1.0 if name == "add" else -1.0, x.dtype).held_in(x.dtype)
         if name == "mul" or (name, place) == ("div", 0):
@@ -113,7 +135,8 @@ class Reader:
             return None
         if largest := self._reduction(shift, "reduce_max"):
             return dataclasses.replace(scores, shifted=largest[1]) if largest[0].stage == Stage.SCORES else None
-        found = self._reduction(shift, "_logsumexp_impl") or self._logsumexp(_source(shift))
+        value, order = _source(shift)
+        found = self._logsumexp(_source(Operand(self._inside.get(value, value), order)))
         is_same = found and dataclasses.replace(found[0], order=scores.order) == scores
         return scores.normalised(found[1], Stage.LOG_PROBABILITIES) if found and is_same else None
 
@@ -145,28 +168,12 @@ class Reader:
     def _reduction(self, operand: Operand, name: str) -> tuple[Scores, Order] | None:
         """What is reduced and along which axes, if the operand is such a reduction and its other axes line up."""
         value, order = _source(operand, of_maximum=name == "reduce_max")
-        if (
-            not (node := value.node)
-            or name not in (node.name, _library_function(node))
-            or node.inputs[0] not in self.known
-        ):
+        if not (node := value.made_by(name)) or node.inputs[0] not in self.known:
             return None
-        scores, along = self.known[node.inputs[0]], node.params.get("axes") or _summed_axes(node)
+        scores, along = self.known[node.inputs[0]], node.params["axes"]
         dimensions = axes.by_dimension(scores.order, node.inputs[0].shape)
         kept = axes.joined(each for i, each in enumerate(dimensions) if i not in along)
-        is_aligned = kept == axes.finest(order) and len(node.inputs) == 1
-        return (scores, axes.joined(dimensions[i] for i in along)) if is_aligned else None
-
-
-def _softmax(scores: Scores, x: Value, along: tuple[int, ...], where: list[Term]) -> Scores | None:
-    """After a softmax that is one node. JAX's takes its `where` as a second operand."""
-    if len(where) > 1 or any(each.value.dtype != bool for each in where):
-        return None
-    dimensions = axes.by_dimension(scores.order, x.shape)
-    for condition in map(Condition, where):
-        scores = scores.hidden(condition, -math.inf)
-        scores = dataclasses.replace(scores, keeps=tuple(masks.conjuncts(condition)))
-    return scores.normalised(axes.joined(dimensions[i] for i in along), Stage.PROBABILITIES)
+        return (scores, axes.joined(dimensions[i] for i in along)) if kept == axes.finest(order) else None
 
 
 def _is_plain_sum(summed: Scores) -> bool:
@@ -255,18 +262,8 @@ def _reciprocal(operand: Operand) -> Operand | None:
     return Operand(node.inputs[1], order) if node and is_inverse else None
 
 
-def _library_function(node: Node) -> str | None:
+def _is_jaxs_own(node: Node) -> bool:
     """Since JAX 0.12, its softmax and its logsumexp have derivative rules, and so are one node each."""
     if node.name != "custom_jvp_call" or sources.is_users_function(body := node.params["call_jaxpr"]):
-        return None
-    return body.debug_info.func_name
-
-
-def _summed_axes(call: Node) -> tuple[int, ...]:
-    return next(eqn.params["axes"] for eqn in call.params["call_jaxpr"].eqns if eqn.primitive.name == "reduce_sum")
-
-
-def _softmax_axes(node: Node) -> tuple[int, ...] | None:
-    if (op := node.op(Softmax)) and not op.log:
-        return (len(node.output.shape) - 1,)
-    return _summed_axes(node) if _library_function(node) == "_softmax" else None
+        return False
+    return body.debug_info.func_name in ("_softmax", "_logsumexp_impl")

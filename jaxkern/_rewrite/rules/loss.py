@@ -202,7 +202,12 @@ def is_logsumexp(node: Node) -> bool:
         return False
     body, last = node.params["call_jaxpr"], len(node.inputs[0].shape) - 1
     is_jaxs = body.debug_info.func_name == "_logsumexp_impl" and not sources.is_users_function(body)
-    return is_jaxs and [eqn.params["axes"] for eqn in body.eqns if eqn.primitive.name == "reduce_sum"] == [(last,)]
+    moves_axes = any(eqn.primitive.name == "transpose" for eqn in body.eqns)  # vmap can make it do so.
+    return (
+        is_jaxs
+        and not moves_axes
+        and [eqn.params["axes"] for eqn in body.eqns if eqn.primitive.name == "reduce_sum"] == [(last,)]
+    )
 
 
 def _reads_logsumexp(algebra: LossAlgebra, node: Node) -> bool:
