@@ -19,7 +19,7 @@ from benchmarks.case import OURS, installed, random, to_torch
 _REPEATS, _TOLERANCE = 11, 2e-2
 _DOCUMENT, _WINDOW = 500, 1024
 _MAX_ARRAY = 1 << 27  # The most elements of a mask that is also tried as an array.
-_MAX_STORED = 1 << 29  # The most scores that stock JAX is given.
+_MAX_STORED = 1 << 29  # The most scores that the reference is given.
 _CHECKED = 1024  # Results are compared with the reference at so many positions, which must see no later ones.
 
 
@@ -97,15 +97,15 @@ def in_jax(job: Job) -> dict[str, Callable[..., jax.Array]]:
     flags = job.flags()
     ours: Any = functools.partial(jk.dot_product_attention, softcap=job.softcap)
     cudnn: Any = functools.partial(jax.nn.dot_product_attention, implementation="cudnn")
-    stock: Any = functools.partial(jaxkern.reference.dot_product_attention, softcap=job.softcap)
+    plain: Any = functools.partial(jaxkern.reference.dot_product_attention, softcap=job.softcap)
     fits, suits_cudnn = job.batch * job.length**2 <= _MAX_ARRAY, job.length % 2 == 0 and not job.biased
     ways: dict[str, Any] = {
         OURS: fits and (lambda mask, *arrays: ours(*arrays, mask=mask)),
         f"{OURS}, by flags": lambda _, *arrays: ours(*arrays, **flags),
         "cuDNN, by flags": suits_cudnn and job.mask != "packed" and (lambda _, *arrays: cudnn(*arrays, **flags)),
         "cuDNN": suits_cudnn and fits and (lambda mask, *arrays: cudnn(*arrays, mask=mask)),
-        "stock JAX": job.batch * job.heads * job.length**2 <= _MAX_STORED
-        and (lambda mask, *arrays: stock(*arrays, mask=mask)),
+        "reference": job.batch * job.heads * job.length**2 <= _MAX_STORED
+        and (lambda mask, *arrays: plain(*arrays, mask=mask)),
     }
     return {name: f for name, f in ways.items() if f}
 

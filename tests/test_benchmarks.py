@@ -61,7 +61,7 @@ def test_the_sweep_builds_every_kernel(op):
 def test_attentions_flags_and_arrays_describe_one_mask(mask):
     job = attention.Job("small", 2, 1100, 1, 1, 8, mask)
     ways, inputs = attention.in_jax(job), (job.array(job.length), *job.inputs()[0])
-    assert_close(*(jax.jit(ways[name])(*inputs) for name in ("jaxkern, by flags", "stock JAX")), 8e-3)
+    assert_close(*(jax.jit(ways[name])(*inputs) for name in ("jaxkern, by flags", "reference")), 8e-3)
 
 
 def test_an_overwriting_contender_runs_again_and_spares_the_shared_inputs():

@@ -207,7 +207,7 @@ def test_export_for_cuda_on_an_auto_mesh(op, abstract):
 @on_both
 @pytest.mark.slow
 def test_checking_modes(op, platform):
-    args = op.inputs(shape=(3, 1, 2, 32))  # A shape of its own, so that no trace comes from a cache.
+    args = op.inputs(shape=(3, 2, 1, 32))  # A shape of its own, so that no trace comes from a cache.
     inputs = args, support.cotangents_for(op.call, args)
     run = support.with_gradients(op.call)
     with support.checking_leaks(), jax.enable_checks(), jax.debug_key_reuse():
