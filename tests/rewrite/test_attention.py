@@ -12,6 +12,7 @@ from flax import nnx
 from jax import lax
 
 import jaxkern as jk
+import jaxkern.reference
 from tests import support
 from tests.rewrite.checks import assert_accelerates, assert_agree, assert_left_alone, both, kernels, reasons
 from tests.support import BF16, F16, F32, normal
@@ -240,6 +241,21 @@ def test_on_a_mesh(way, name):
             for f in (jk.accelerate(f), f)
         )
     assert_agree(got, want, 1.6e-2)
+
+
+@pytest.mark.parametrize("normalised", [False, True])
+def test_rope_on_transposed_heads_stays_on_its_kernel(normalised):
+    def f(x, matrix, cos, sin):
+        def heads(count):
+            y = (x @ matrix[:, : count * 64]).reshape(2, 64, count, 64)
+            y = (jk.reference.rms_norm(y) if normalised else y).swapaxes(1, 2)
+            return y * cos + jnp.concatenate([-y[..., 32:], y[..., :32]], -1) * sin
+
+        query, key = heads(4), jnp.repeat(heads(2), 2, axis=1)
+        return jax.nn.softmax(query @ key.mT / 8) @ key
+
+    args = [jax.ShapeDtypeStruct(shape, BF16) for shape in [(2, 64, 32), (32, 256), (64, 64), (64, 64)]]
+    assert kernels(jk.accelerate(f), *args) == ONE | {"rms_norm_rope" if normalised else "apply_rope": 2}
 
 
 def test_skip_leaves_it():

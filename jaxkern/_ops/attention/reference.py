@@ -115,7 +115,7 @@ class Options:
         # Without the algorithm, the backward pass would multiply in float32.
         algorithm = lax.DotAlgorithmPreset.BF16_BF16_F32 if query.dtype == jnp.bfloat16 else None
         options = {"precision": algorithm, "preferred_element_type": precision.working(query.dtype)}
-        scores = _einsum("bthgd,{}->bhgts", query, key, query, **options) * self.scale
+        scores = _einsum("bhgtd,{}->bhgts", jnp.moveaxis(query, 1, 3), key, query, **options) * self.scale
         if self.softcap:
             scores = jnp.tanh(scores / self.softcap) * self.softcap
         return scores if bias is None else scores + bias.astype(scores.dtype)
@@ -123,7 +123,8 @@ class Options:
     def weighted_sum(self, probabilities: jax.Array, operands: Operands) -> jax.Array:
         if operands.keep is not None:
             probabilities = jnp.where(operands.keep, probabilities * self.keep_scale, 0)
-        return _einsum("bhgts,{}->bthgd", probabilities.astype(operands.value.dtype), operands.value, operands.query)
+        weights = probabilities.astype(operands.value.dtype)
+        return jnp.moveaxis(_einsum("bhgts,{}->bhgtd", weights, operands.value, operands.query), 3, 1)
 
     def _visible(self, operands: Operands) -> jax.Array | None:
         return self.hiding.visible(operands.mask, operands.query.shape[1], operands.key.shape[1])

@@ -107,6 +107,16 @@ def arranged(x: jax.Array, order: Order, dimensions: Sequence[Order], *, full: b
     order, dimensions = finest(order), list(map(finest, dimensions))
     dimensions = [each if full or set(each) & set(order) else () for each in dimensions]
     wanted = joined(dimensions)
-    x = x.reshape([axis.size for axis in order]).transpose([order.index(axis) for axis in wanted if axis in order])
+    x = _permuted(x, order, tuple(axis for axis in wanted if axis in order))
     x = lax.expand_dims(x, [i for i, axis in enumerate(wanted) if axis not in order])
     return jnp.broadcast_to(x, [axis.size for axis in wanted]).reshape(list(map(size, dimensions)))
+
+
+def _permuted(x: jax.Array, order: Order, wanted: Order) -> jax.Array:
+    """With a dimension for each axis. Whole dimensions move before they are split, as later rules expect to see it."""
+    dimensions = by_dimension(order, x.shape)
+    places = [wanted.index(each[0]) if each else -1 for each in dimensions]
+    permutation = sorted(range(x.ndim), key=places.__getitem__)
+    if order != wanted and joined(dimensions[i] for i in permutation) == wanted:
+        x, order = x.transpose(permutation), wanted
+    return x.reshape([axis.size for axis in order]).transpose([order.index(axis) for axis in wanted])
