@@ -168,8 +168,9 @@ class Program:
         h = self.norm(x)
         q, k, v = (self.dense(h, WIDTH).reshape(BATCH, SEQ, -1, HEAD) for _ in range(3))
         scores = jnp.einsum("bqhd,bkhd->bhqk", self.rope(q), self.rope(k)) / 4
+        scores = self.touch(3 * jnp.tanh(scores / 3) if self.chance(0.2) else scores)
         weights = jax.nn.softmax(jnp.where(self.mask(BATCH, 1, SEQ, SEQ), scores, self.fill(scores.dtype)))
-        return x + self.dense(jnp.einsum("bhqk,bkhd->bqhd", weights, v).reshape(x.shape), WIDTH)
+        return x + self.dense(jnp.einsum("bhqk,bkhd->bqhd", self.touch(weights), v).reshape(x.shape), WIDTH)
 
     def modulated(self, x):
         scale, shift, gate = (self.touch(self.array(BATCH, 1, WIDTH, spread=0.3).astype(x.dtype)) for _ in range(3))

@@ -112,6 +112,8 @@ FOUND = {
     "nnx": flax_layer(nnx.dot_product_attention, **DROPOUT, broadcast_dropout=False),
     "matmul": by_matmul,
     "grouped": grouped,
+    "reshaped twice": lambda q, *_: one_head(*[(q / 2).reshape(6, 8, 16).reshape(32, 24)] * 3, True),
+    "scaled values": lambda q, k, v, bias, mask: by_matmul(q, k, v / 4, bias, mask),
     "keys first": keys_first,
     "normalised last": normalised_last,
     "vmap": vmapped,
@@ -150,8 +152,18 @@ def test_spellings(name):
     assert_accelerates(FOUND[name], *arguments(), finds=ONE)
 
 
+@pytest.mark.parametrize("name", FOUND)
+def test_on_a_card_that_takes_cudnn(monkeypatch, name):
+    """On a CPU each call of cuDNN is its reference, so this checks what is done around it."""
+    monkeypatch.setenv("JAXKERN_ARCH", "8.0")
+    f = jk.accelerate(FOUND[name])
+    assert kernels(f, *arguments()) == ONE or "; cuDNN " in reasons(f, *arguments())
+    assert_agree(*both(FOUND[name], *arguments()), 1.6e-2)
+
+
 @pytest.mark.parametrize(
-    "name", ["linen", "nnx", "softmax's where", "zeroed afterwards", "added", "added twice", "small fill"]
+    "name",
+    ["scaled values", "linen", "nnx", "softmax's where", "zeroed afterwards", "added", "added twice", "small fill"],
 )
 def test_on_the_kernels(fused_product, name):
     assert_accelerates(FOUND[name], *arguments(), finds=ONE)

@@ -108,6 +108,7 @@ class Attention(Composite):
             mean = operands.value.mean(1, precision.working(result.dtype))[:, None, :, None].astype(result.dtype)
             blind = 0 if hiding.zero_if_blind else np.nan if hiding.fill == -math.inf else mean
             result = jnp.where(jnp.moveaxis(visible.any(-1), 3, 1)[..., None], result, blind)
+        result = result if self.options.keep_scale == 1 else result * self.options.keep_scale
         return mask.without_padded_queries(result)
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:

@@ -94,7 +94,7 @@ class Hiding:
 class Options:
     scale: float
     softcap: float | None = None
-    keep_scale: float = 1.0  # What dropout multiplies the kept probabilities by.
+    keep_scale: float = 1.0  # A factor of the probabilities, such as dropout's for those that it keeps.
     hiding: Hiding = Hiding()
 
     def reference(self, operands: Operands) -> jax.Array:
@@ -122,8 +122,8 @@ class Options:
 
     def weighted_sum(self, probabilities: jax.Array, operands: Operands) -> jax.Array:
         if operands.keep is not None:
-            probabilities = jnp.where(operands.keep, probabilities * self.keep_scale, 0)
-        weights = probabilities.astype(operands.value.dtype)
+            probabilities = jnp.where(operands.keep, probabilities, 0)
+        weights = (probabilities * self.keep_scale).astype(operands.value.dtype)
         return jnp.moveaxis(_einsum("bhgts,{}->bhgtd", weights, operands.value, operands.query), 3, 1)
 
     def _visible(self, operands: Operands) -> jax.Array | None:

@@ -104,19 +104,22 @@ def of_operand(order: Order, result: Sequence[int], operand: Sequence[int]) -> O
 
 def arranged(x: jax.Array, order: Order, dimensions: Sequence[Order], *, full: bool = False) -> jax.Array:
     """An array of this order, with those dimensions. One that has none of its axes has size 1, unless `full`."""
-    order, dimensions = finest(order), list(map(finest, dimensions))
-    dimensions = [each if full or set(each) & set(order) else () for each in dimensions]
+    x, order = _with_whole_dimensions_moved(x, order, dimensions)
+    dimensions = [each if full or set(each) & set(order) else () for each in map(finest, dimensions)]
     wanted = joined(dimensions)
-    x = _permuted(x, order, tuple(axis for axis in wanted if axis in order))
+    x = x.reshape([axis.size for axis in order]).transpose([order.index(axis) for axis in wanted if axis in order])
     x = lax.expand_dims(x, [i for i, axis in enumerate(wanted) if axis not in order])
     return jnp.broadcast_to(x, [axis.size for axis in wanted]).reshape(list(map(size, dimensions)))
 
 
-def _permuted(x: jax.Array, order: Order, wanted: Order) -> jax.Array:
-    """With a dimension for each axis. Whole dimensions move before they are split, as later rules expect to see it."""
-    dimensions = by_dimension(order, x.shape)
-    places = [wanted.index(each[0]) if each else -1 for each in dimensions]
-    permutation = sorted(range(x.ndim), key=places.__getitem__)
-    if order != wanted and joined(dimensions[i] for i in permutation) == wanted:
-        x, order = x.transpose(permutation), wanted
-    return x.reshape([axis.size for axis in order]).transpose([order.index(axis) for axis in wanted])
+def _with_whole_dimensions_moved(x: jax.Array, order: Order, wanted: Sequence[Order]) -> tuple[jax.Array, Order]:
+    """Transposes before any reshape, if that is enough. Later rules then see a transpose that is undone."""
+    try:
+        dimensions = by_dimension(order, x.shape)
+    except Mismatch:
+        return x, finest(order)
+    order = finest(order)
+    goal = tuple(axis for axis in joined(wanted) if axis in order)
+    permutation = sorted(range(x.ndim), key=lambda i: goal.index(dimensions[i][0]) if dimensions[i] else -1)
+    is_enough = order != goal and joined(dimensions[i] for i in permutation) == goal
+    return (x.transpose(permutation), goal) if is_enough else (x, order)
