@@ -77,29 +77,12 @@ class Attention(Composite):
     def differentiable(self, backend: Backend, operands: Operands) -> jax.Array:
         if backend == "xla" or not all(x.size for x in operands[:3]):
             return self.reference(operands)
-        hiding, mask, (batch, queries), keys = (
-            self.options.hiding,
-            operands.mask,
-            operands.query.shape[:2],
-            operands.key.shape[1],
-        )
+        hiding, mask, queries, keys = self.options.hiding, operands.mask, operands.query.shape[1], operands.key.shape[1]
         visible = hiding.visible(mask, queries, keys)
-        if flags_suffice(hiding, operands):
-            flags, given = Hiding(hiding.before, hiding.after), Mask()
-            if jax.tree.leaves(mask) or queries % 2 or keys % 2:
-                pairs = (mask.query_lengths, queries), (mask.key_lengths, keys)
-                given = Mask(
-                    None, *(jnp.full(batch, n, np.int32) if x is None else jnp.clip(x, 1, n) for x, n in pairs)
-                )
+        if visible is None or flags_suffice(hiding, operands):
+            flags, given = Hiding(hiding.before, hiding.after), _lengths(operands)
         else:
-            assert visible is not None
-            dense = jnp.broadcast_to(visible | ~visible.any(-1, keepdims=True), (*visible.shape[:3], queries, keys))
-            dense = (
-                jnp.broadcast_to(dense, (len(dense), *operands.query.shape[2:4], queries, keys))
-                if math.prod(dense.shape[1:3]) > 1
-                else dense
-            )
-            flags, given = Hiding(), Mask(_even(_even(dense, 4, False), 3, True))
+            flags, given = Hiding(), _dense(visible, operands)
         op = Attention(Options(self.options.scale, hiding=flags))
         padded = operands._replace(mask=given).with_arrays(*(_even(x, 1, 0) for x in operands[:3]))
         result = Composite.differentiable(op, backend, padded)[:, :queries]
@@ -166,6 +149,23 @@ class Backward(Kernel):
 
         gradients = jax.tree.map(swapped, pullback)(doutput.reshape(output.shape))
         return tuple(gradient.reshape(x.shape) for gradient, x in zip(gradients, given, strict=False))
+
+
+def _lengths(operands: Operands) -> Mask:
+    """Both lengths and none of them zero, if either is given or a sequence must be padded."""
+    mask, (batch, queries, *_), keys = operands.mask, operands.query.shape, operands.key.shape[1]
+    if not jax.tree.leaves(mask) and queries % 2 == keys % 2 == 0:
+        return Mask()
+    pairs = (mask.query_lengths, queries), (mask.key_lengths, keys)
+    return Mask(None, *(jnp.full(batch, n, np.int32) if x is None else jnp.clip(x, 1, n) for x, n in pairs))
+
+
+def _dense(visible: jax.Array, operands: Operands) -> Mask:
+    """For one head or for all, with even lengths. A query that saw no key now sees all."""
+    _, queries, *heads, _ = operands.query.shape
+    shape = len(visible), *(heads if math.prod(visible.shape[1:3]) > 1 else (1, 1)), queries, operands.key.shape[1]
+    dense = jnp.broadcast_to(visible | ~visible.any(-1, keepdims=True), shape)
+    return Mask(_even(_even(dense, 4, False), 3, True))
 
 
 def _vjp(options: Options, operands: Operands) -> tuple[jax.Array, Callable[..., Any]]:
