@@ -226,11 +226,11 @@ def _heads(name: str, value: ArrayLike) -> jax.Array:
 
 
 def _repeated_for_mesh(x: jax.Array, query: jax.Array) -> jax.Array:
-    """With enough heads for each device of an Explicit mesh to have whole groups."""
+    """With enough heads for each device of an Explicit mesh to have whole groups. A single group can be split."""
     sharding = jax.typeof(query).sharding
     shards = math.prod(sharding.mesh.shape[axis] for axis in jax.tree.leaves(sharding.spec.partitions[2]))
     times = math.lcm(x.shape[2], shards) // x.shape[2]
-    return x if times == 1 else jnp.repeat(x, times, axis=2, out_sharding=sharding)
+    return x if times == 1 or x.shape[2] == 1 else jnp.repeat(x, times, axis=2, out_sharding=sharding)
 
 
 def _grouped(name: str, x: jax.Array, scores: tuple[int, ...], key_heads: int) -> jax.Array:
