@@ -51,6 +51,11 @@ def store(target: Target, box: Ref, value: jax.Array) -> None:
     in_mosaic(emit, [(box, WRITE_BOX), (value, LAYOUT)], None)
 
 
+def spread(vector: jax.Array, shape: tuple[int, ...] = (BOX, BOX), *, axis: int) -> jax.Array:
+    """A tile in wgmma's layout that has the vector along this axis, repeated along the other."""
+    return plgpu.layout_cast(jax.lax.broadcast_in_dim(vector, shape, [axis]), LAYOUT)
+
+
 def tiled(box: ir.Value) -> ir.Value:
     return mgpu.memref_unfold(mgpu.memref_unfold(box, 0, (None, 8)), 1, (1, None))
 

@@ -85,6 +85,11 @@ class Target:
         return cls(card, interpret, replicas)
 
     @property
+    def runs_barriers(self) -> bool:
+        """On several devices, the interpreter cannot run a kernel that has barriers."""
+        return not self.interpret or jax.sharding.get_abstract_mesh().size <= 1
+
+    @property
     def multiprocessors(self) -> int:
         """This launch's share of the card."""
         return max(self.card.multiprocessors // self.side_by_side, 1)
@@ -100,6 +105,11 @@ def target_cards() -> tuple[Card, ...]:
     if hosts := [each for each in attached if float(each.compute_capability) >= float(capability)]:
         card = dataclasses.replace(_within_limits_of(card, *hosts), multiprocessors=hosts[0].multiprocessors)
     return (card,)
+
+
+def non_hoppers() -> list[Card]:
+    """The target cards that have no wgmma, which only compute capability 9.0 has."""
+    return [gpu for gpu in target_cards() if gpu.compute_capability != "9.0"]
 
 
 def named_capability() -> str | None:

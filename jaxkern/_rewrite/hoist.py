@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 import jax
 from jax import lax
-from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun, jaxprs_in_params
+from jax.extend.core import Jaxpr, JaxprEqn, Var, jaxpr_as_fun
 
-from jaxkern._core import notes
 from jaxkern._ops.attention import masks
 from jaxkern._rewrite.graph.evaluate import Evaluator
+from jaxkern._rewrite.graph.graph import holds, is_ours
 
 type Arrays = tuple[jax.Array, ...]
 
@@ -40,7 +40,7 @@ def split(body: Jaxpr, fixed: int) -> Hoisted | None:
 def _split(body: Jaxpr, fixed: int) -> Hoisted | None:
     known, light = {*body.constvars, *body.invars[:fixed]}, []
     for eqn in body.eqns:
-        if all(x in known for x in eqn.invars if isinstance(x, Var)) and _is_light(eqn):
+        if all(x in known for x in eqn.invars if isinstance(x, Var)) and not eqn.effects and not holds(eqn, _HEAVY):
             light.append(eqn)
             known.update(eqn.outvars)
     if not (prepared := set(map(id, filter(_prepares, light)))):
@@ -91,12 +91,4 @@ def around_scan(params: dict[str, Any]) -> Evaluator | None:
 
 
 def _prepares(eqn: JaxprEqn) -> bool:
-    is_ours = eqn.primitive.name == "jit" and notes.SCOPE in str(eqn.source_info.name_stack)
-    return is_ours and eqn.params["name"] == masks.prepare.__name__  # type: ignore[attr-defined]
-
-
-def _is_light(eqn: JaxprEqn) -> bool:
-    pending = [eqn]
-    while pending and pending[-1].primitive.name not in _HEAVY:
-        pending += [each for jaxpr in jaxprs_in_params(pending.pop().params) for each in jaxpr.eqns]
-    return not pending and not eqn.effects
+    return eqn.primitive.name == "jit" and is_ours(eqn) and eqn.params["name"] == masks.prepare.__name__  # type: ignore[attr-defined]

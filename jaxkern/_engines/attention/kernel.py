@@ -6,18 +6,14 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 from jax import lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._engines.attention.pipeline import Inputs, Pipeline, Scratch, slot
-from jaxkern._engines.attention.plan import CONSUMERS
 from jaxkern._engines.attention.schedule import Place
 from jaxkern._engines.attention.tiles import Rows
 from jaxkern._gpu import inline
 from jaxkern._gpu.launch import Ref, launch
-
-# Three warpgroups share 512 registers a lane. The one that only loads gives most of its part to the others.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+from jaxkern._gpu.warpgroups import CONSUMERS, specialize
 
 
 def map_tiles(
@@ -33,13 +29,6 @@ def map_tiles(
     target = pipeline.target
 
     def body(inputs: Inputs, counter: Ref, sums: Ref, out: Any, scratch: Scratch) -> None:
-        warpgroup = lax.axis_index("warpgroup")
-
-        @pl.when(warpgroup == CONSUMERS)
-        def _() -> None:
-            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            pipeline.produce(scratch, inputs, counter)
-
         def receive(tiles: jax.Array) -> list[jax.Array]:
             buffer = slot(scratch.places, tiles)
             plgpu.barrier_wait(scratch.places.full.at[buffer])
@@ -53,12 +42,11 @@ def map_tiles(
             formula(Rows(pipeline, scratch, inputs, Place(*place), steps, tiles_before, steps_before), out, sums)
             return [*receive(tiles_before + 1), tiles_before + 1, steps_before + steps]
 
-        @pl.when(warpgroup < CONSUMERS)
-        def _() -> None:
-            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
+        def consume(_: jax.Array) -> None:
             zero = jnp.int32(0)
             lax.while_loop(lambda state: state[-3] > 0, run_tile, [*receive(zero), zero, zero])
-            plgpu.wait_smem_to_gmem(0)
+
+        specialize(lambda: pipeline.produce(scratch, inputs, counter), consume)
 
     def run(inputs: Inputs, sums: jax.Array | None) -> tuple[Any, jax.Array | None]:
         counter_ref, sums_ref = jax.tree.map(jax.new_ref, lax.optimization_barrier((jnp.zeros(1, jnp.int32), sums)))

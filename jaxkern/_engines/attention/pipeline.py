@@ -10,12 +10,13 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from jaxkern._engines.attention.plan import CONSUMERS, KINDS, TILE, WORD, Plan
+from jaxkern._engines.attention.plan import KINDS, TILE, WORD, Plan
 from jaxkern._engines.attention.schedule import Place, Schedule, split
 from jaxkern._gpu import boxes, inline
 from jaxkern._gpu.boxes import BOX
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
+from jaxkern._gpu.warpgroups import CONSUMERS
 
 
 class Side(NamedTuple):

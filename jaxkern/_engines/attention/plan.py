@@ -3,8 +3,8 @@
 import dataclasses
 
 from jaxkern._gpu.boxes import BOX
+from jaxkern._gpu.warpgroups import CONSUMERS
 
-CONSUMERS = 2  # Warpgroups that multiply. One more loads.
 TILE = CONSUMERS * BOX  # A mask is summarised in square tiles of this side. Each warpgroup takes 64 of a tile's rows.
 WORD = 32  # Queries whose bits share an int32.
 # What a tile's entry in a list says about it. The entry is `KINDS * index + kind`.

@@ -124,12 +124,12 @@ class Step:
         return wgmma.accumulate(self.rows.target, total, weights, *self._matrix(which))
 
     def spread(self, per_row: jax.Array) -> jax.Array:
-        return spread(per_row, self.shape)
+        return boxes.spread(per_row, self.shape, axis=0)
 
     def vector(self, name: str) -> jax.Array:
         """The columns' numbers, repeated for each row."""
         vector = plgpu.load(self._extra(name), layout=LAYOUT.reduce(0), optimized=False)
-        return plgpu.layout_cast(lax.broadcast_in_dim(vector, self.shape, [1]), LAYOUT)
+        return boxes.spread(vector, self.shape, axis=1)
 
     def queries_and_keys(self) -> tuple[jax.Array, jax.Array]:
         """Each score's place in the two sequences."""
@@ -171,8 +171,3 @@ def _release(target: Target, ring: Ring, buffer: jax.Array) -> None:
     if target.interpret:  # It wants the fence here that a GPU has in the producer.
         plgpu.commit_smem()
     plgpu.barrier_arrive(ring.empty.at[buffer])
-
-
-def spread(per_row: jax.Array, shape: tuple[int, ...]) -> jax.Array:
-    """Repeats each row's number along the row."""
-    return plgpu.layout_cast(lax.broadcast_in_dim(per_row, shape, [0]), LAYOUT)

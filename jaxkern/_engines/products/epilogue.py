@@ -13,11 +13,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxkern._engines.products import registers
-from jaxkern._engines.products.plan import CONSUMERS, Plan
+from jaxkern._engines.products.plan import Plan
 from jaxkern._gpu import boxes
 from jaxkern._gpu.boxes import BOX, LAYOUT
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref, store
+from jaxkern._gpu.warpgroups import CONSUMERS
 
 _SUM_FLOATS = 1024  # Scratch for a warpgroup's column sums: half a piece's between barriers.
 
@@ -98,8 +99,8 @@ class Epilogue:
             for r in slabs:
                 given = Inputs(
                     elements=jax.tree.unflatten(jax.tree.structure(inputs.elements), tile.load(r, c)),
-                    per_row=jax.tree.map(lambda each: _spread(each, axis=0), per_row[r]),
-                    per_column=jax.tree.map(lambda each: _spread(each, axis=1), per_column),
+                    per_row=jax.tree.map(lambda each: boxes.spread(each, axis=0), per_row[r]),
+                    per_column=jax.tree.map(lambda each: boxes.spread(each, axis=1), per_column),
                 )
                 starts = range(c, self.plan.columns, self.tile_columns)
                 columns = column + c + plgpu.broadcasted_iota(jnp.int32, (BOX, BOX), 1, layout=LAYOUT)
@@ -185,15 +186,11 @@ def _vector(ref: Ref, start: jax.Array, *, axis: int) -> jax.Array:
     return plgpu.load(ref.at[pl.ds(start, BOX)], layout=LAYOUT.reduce(1 - axis), optimized=False)
 
 
-def _spread(vector: jax.Array, *, axis: int) -> jax.Array:
-    return plgpu.layout_cast(lax.broadcast_in_dim(vector, (BOX, BOX), [axis]), LAYOUT)
-
-
 def _along_rows(target: Target, results: Outputs, columns: jax.Array) -> Outputs:
     """One piece's numbers for each row."""
     largest, first = jax.tree.map(lambda each: registers.row_max(target, each), results.largest), None
     if (piece := results.first_largest) is not None:  # Where there is a NaN, nothing equals the maximum.
-        wins = (piece == _spread(largest, axis=0)) | (piece != piece)
+        wins = (piece == boxes.spread(largest, axis=0)) | (piece != piece)
         first = jnp.min(jnp.where(wins, columns, jnp.int32(2**31 - 1)), axis=1)
     return Outputs(
         row_sums=jax.tree.map(lambda each: jnp.sum(each, axis=1), results.row_sums),

@@ -9,20 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxkern._core import dot, precision
 from jaxkern._engines.products.epilogue import Epilogue, Inputs, Outputs, Staging
 from jaxkern._engines.products.pipeline import Pipeline, Stages
-from jaxkern._engines.products.plan import CONSUMERS, Plan
+from jaxkern._engines.products.plan import Plan
 from jaxkern._engines.products.schedule import Schedule
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref, launch, overwrite
-
-# Three warpgroups share 512 registers a lane. The one that only loads gives most of its part to the others.
-_PRODUCER_REGISTERS, _CONSUMER_REGISTERS = 24, 240
+from jaxkern._gpu.warpgroups import CONSUMERS, specialize
 
 
 class Update(NamedTuple):
@@ -53,7 +50,7 @@ def map_product(
     A piece may reach past the last row or column. There the matmuls and all its inputs are zero, and whatever the
     formula gives counts in the sums and maxima. It may use the hardware's approximate exponential and root.
     """
-    if target.interpret and jax.sharding.get_abstract_mesh().size > 1:
+    if not target.runs_barriers:
         return _in_one_piece(formula, x, matrices, inputs, transposed)
     *leading, width = x.shape
     rows, columns = math.prod(leading), matrices[0].shape[0 if transposed else 1]
@@ -73,23 +70,14 @@ def map_product(
     ) -> None:
         first, count = (0, m_tiles) if span is None else (span[0], span[1])
         schedule = Schedule(plan, clusters, first, count, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns)
-        warpgroup = lax.axis_index("warpgroup")
 
-        @pl.when(warpgroup == CONSUMERS)
-        def _() -> None:
-            plgpu.set_max_registers(_PRODUCER_REGISTERS, action="decrease")
-            pipeline.produce(stages, schedule, x, matrices)
-
-        @pl.when(warpgroup < CONSUMERS)
-        def _() -> None:
-            plgpu.set_max_registers(_CONSUMER_REGISTERS, action="increase")
-
+        def consume(warpgroup: jax.Array) -> None:
             @pl.loop(warpgroup, schedule.count(), step=jnp.int32(CONSUMERS))
             def _(tile_index: jax.Array) -> None:
                 row, column = schedule.corner(tile_index)
                 epilogue.run(lambda: pipeline.multiply(stages, tile_index), row, column, staging, inputs, out)
 
-            plgpu.wait_smem_to_gmem(0)
+        specialize(lambda: pipeline.produce(stages, schedule, x, matrices), consume)
 
     def shaped(tree: Any, shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Any:
         return jax.tree.map(lambda _: jax.ShapeDtypeStruct(shape, dtype), tree)
@@ -135,7 +123,7 @@ def map_product(
 def _in_one_piece(
     formula: Callable[..., Outputs], x: jax.Array, matrices: Sequence[jax.Array], inputs: Inputs, transposed: bool
 ) -> Outputs:
-    """The formula without the kernel. On several devices, the interpreter cannot run a kernel that has barriers."""
+    """The formula without the kernel."""
     products = [dot.project(x, each, transposed=transposed, dtype=jnp.float32) for each in matrices]
     shape, rows = products[0].shape, tuple(range(x.ndim - 1))
     given = inputs._replace(per_row=jax.tree.map(lambda each: each[..., None], inputs.per_row))

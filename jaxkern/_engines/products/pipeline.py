@@ -12,12 +12,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from jaxkern._engines.products import registers
-from jaxkern._engines.products.plan import CONSUMERS, Plan
+from jaxkern._engines.products.plan import Plan
 from jaxkern._engines.products.schedule import Schedule
 from jaxkern._gpu import boxes
 from jaxkern._gpu.boxes import BOX
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
+from jaxkern._gpu.warpgroups import CONSUMERS
 
 
 class Stages(NamedTuple):

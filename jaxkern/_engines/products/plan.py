@@ -9,7 +9,6 @@ from jaxkern._gpu import card
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
 from jaxkern._gpu.card import Card
 
-CONSUMERS = 2  # Warpgroups that multiply. One more loads.
 _BARRIER_BYTES, _MAX_STAGES = 1024, 8
 _SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 23
 
@@ -47,9 +46,8 @@ def obstacle(dtype: DTypeLike) -> str | None:
     """Why the engine cannot multiply operands of this dtype here, if it cannot."""
     if dtype not in (jnp.bfloat16, jnp.float16):
         return f"the fused matmul takes bfloat16 and float16, and x is {dtype}"
-    for gpu in card.target_cards():
-        if gpu.compute_capability != "9.0":
-            return f"the fused matmul needs compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
+    for gpu in card.non_hoppers():
+        return f"the fused matmul needs compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
     return None
 
 

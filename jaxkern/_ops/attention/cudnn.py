@@ -17,7 +17,7 @@ from jaxkern._core.signature import Signature
 from jaxkern._gpu import card
 from jaxkern._gpu.card import Target
 from jaxkern._ops.attention import masks
-from jaxkern._ops.attention.reference import Hiding, Mask, Operands, Options
+from jaxkern._ops.attention.reference import BackwardOperands, Hiding, Mask, Operands, Options
 from jaxkern._ops.attention.signatures import OUTPUT, PER_QUERY, axis_names
 
 _MAX_WIDTH = 128  # Only compute capability 9.0 has a backward pass for more.
@@ -26,12 +26,6 @@ _MAX_WIDTH = 128  # Only compute capability 9.0 has a backward pass for more.
 class Results(NamedTuple):
     output: Any
     logsumexp: Any
-
-
-class BackwardOperands(NamedTuple):
-    operands: Operands
-    results: Results
-    doutput: Any
 
 
 def obstacle(options: Options, operands: Operands) -> str | None:
@@ -45,7 +39,7 @@ def obstacle(options: Options, operands: Operands) -> str | None:
         f"takes no fill as small as {hiding.fill:g}": hiding.fill > masks.HIDES and not hiding.added,
         "gives wrong gradients where an added mask hides a whole row; mask by jnp.where": hiding.added and may_be_blind,
         "needs values as wide as the keys": operands.value.shape[-1] != width,
-        f"takes heads up to {_MAX_WIDTH} wide": width > _MAX_WIDTH and not _is_hopper(),
+        f"takes heads up to {_MAX_WIDTH} wide": width > _MAX_WIDTH and bool(card.non_hoppers()),
         "is not at hand without a GPU": not card.attached_cards(),
     }
     return next((f"cuDNN {reason}" for reason, applies in reasons.items() if applies), None)
@@ -201,10 +195,6 @@ def _vjp(options: Options, operands: Operands) -> tuple[jax.Array, Callable[...,
 def _is_logsumexp(saved: jax.Array) -> bool:
     """It is the only float32 array that JAX's rule saves."""
     return saved.dtype == jnp.float32
-
-
-def _is_hopper() -> bool:
-    return all(gpu.compute_capability == "9.0" for gpu in card.target_cards())
 
 
 def _even(x: jax.Array, axis: int, filler: int) -> jax.Array:

@@ -16,9 +16,9 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from jaxkern._engines.attention import wgmma
 from jaxkern._engines.attention.plan import FILLED, FULL, TILE
-from jaxkern._engines.attention.tiles import ROW_LAYOUT, Rows, Step, spread
+from jaxkern._engines.attention.tiles import ROW_LAYOUT, Rows, Step
 from jaxkern._gpu import inline
-from jaxkern._gpu.boxes import BOX, LAYOUT
+from jaxkern._gpu.boxes import BOX, LAYOUT, spread
 from jaxkern._gpu.launch import Ref
 from jaxkern._ops.attention.reference import Options
 
@@ -149,7 +149,12 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, sum
         weights, largest, factor, row_sum = softmax(scores, products, largest)
         total, weights = wgmma.finish(target, total, after=weights)
         last.release(1)
-        return total * spread(factor, total.shape), weights.astype(dtype), largest, normaliser * factor + row_sum
+        return (
+            total * spread(factor, total.shape, axis=0),
+            weights.astype(dtype),
+            largest,
+            normaliser * factor + row_sum,
+        )
 
     scores = _Scores.started(options, rows, 0, vectors)
     lowest = plgpu.layout_cast(jnp.full((BOX,), _LOWEST, jnp.float32), ROW_LAYOUT)
@@ -170,7 +175,7 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, sum
     rows.store_vector(out.shift, shift)
     if biased:
         rows.store_vector(out.peak, largest)
-    rows.store_matrices([out.output], [total * spread(factor, total.shape)])
+    rows.store_matrices([out.output], [total * spread(factor, total.shape, axis=0)])
 
 
 def query_gradient(options: Options, rows: Rows, dquery: Ref, dbias: Ref) -> None:

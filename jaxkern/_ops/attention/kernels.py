@@ -14,14 +14,8 @@ from jaxkern._core.signature import Signature
 from jaxkern._gpu.card import Target
 from jaxkern._ops.attention import launches, masks
 from jaxkern._ops.attention.formulas import LOG2_E, Results
-from jaxkern._ops.attention.reference import Operands, Options
+from jaxkern._ops.attention.reference import BackwardOperands, Operands, Options
 from jaxkern._ops.attention.signatures import OUTPUT, PER_QUERY, axis_names
-
-
-class BackwardOperands(NamedTuple):
-    operands: Operands
-    results: Results
-    doutput: Any
 
 
 class Gradients(NamedTuple):
@@ -61,7 +55,7 @@ class Forward(Kernel):
         return Results(output, *jax.tree.map(lambda each: masks.padded(each[..., 0]), statistics))
 
     def launch(self, target: Target, operands: Operands) -> Results:
-        if _cannot_interpret(target):
+        if not target.runs_barriers:
             return _by_reference(self, operands, operands.query)
         return launches.forward(self.options, self.zero_if_empty, target, operands)
 
@@ -88,14 +82,9 @@ class Backward(Kernel):
         return gradients._replace(bias=gradients.bias.astype(jnp.float32) if self.bias_gradient else None)
 
     def launch(self, target: Target, operands: BackwardOperands) -> Gradients:
-        if _cannot_interpret(target):
+        if not target.runs_barriers:
             return _by_reference(self, operands, operands.operands.query)
         return Gradients(*launches.backward(self.forward.options, target, *operands, of_bias=self.bias_gradient))
-
-
-def _cannot_interpret(target: Target) -> bool:
-    """On several devices, the interpreter cannot run a kernel that has barriers."""
-    return target.interpret and jax.sharding.get_abstract_mesh().size > 1
 
 
 def _by_reference(kernel: Kernel, operands: Any, query: jax.Array) -> Any:

@@ -13,8 +13,8 @@ from jaxkern._core.signature import Signature
 from jaxkern._gpu import card
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
 from jaxkern._ops.attention import cudnn, masks, plans
-from jaxkern._ops.attention.kernels import Backward, BackwardOperands, Forward
-from jaxkern._ops.attention.reference import Operands, Options
+from jaxkern._ops.attention.kernels import Backward, Forward
+from jaxkern._ops.attention.reference import BackwardOperands, Operands, Options
 from jaxkern._ops.attention.signatures import OUTPUT, axis_names
 
 SPLIT_SEQUENCE = "a sequence is split over devices, and the kernel would gather it; split the batch or the heads"
@@ -29,12 +29,7 @@ def best(options: Options, operands: Operands, backend: Backend | None) -> Op:
         return own
     if _unsupported(operands) or own.drawback(operands) or cudnn.obstacle(options, operands):
         return own
-    return library if _other_cards() or _cudnn_is_faster(options, operands) else own
-
-
-def has_kernels() -> bool:
-    """Whether our own kernels run on this process's cards."""
-    return not _other_cards()
+    return library if card.non_hoppers() or _cudnn_is_faster(options, operands) else own
 
 
 def _unsupported(operands: Operands) -> str | None:
@@ -63,10 +58,6 @@ def _has_split_sequence(x: jax.Array) -> bool:
     return any(sharding.mesh.shape[axis] > 1 for axis in jax.tree.leaves(sharding.spec.partitions[1]))
 
 
-def _other_cards() -> list[card.Card]:
-    return [gpu for gpu in card.target_cards() if gpu.compute_capability != "9.0"]
-
-
 @jax.tree_util.register_static
 @dataclasses.dataclass(frozen=True)
 class _Static:
@@ -88,7 +79,7 @@ class Attention(Composite):
     def obstacle(self, operands: Operands) -> str | None:
         if reason := _unsupported(operands):
             return reason
-        for gpu in _other_cards():
+        for gpu in card.non_hoppers():
             reason = f"the attention kernels need compute capability 9.0, and {gpu.name} has {gpu.compute_capability}"
             return "; ".join(filter(None, [reason, cudnn.obstacle(self.options, operands) or self.drawback(operands)]))
         return None

@@ -2,8 +2,9 @@
 
 import dataclasses
 
-from jaxkern._engines.attention.plan import CONSUMERS, TILE, Plan
+from jaxkern._engines.attention.plan import TILE, Plan
 from jaxkern._gpu.boxes import BOX
+from jaxkern._gpu.warpgroups import CONSUMERS
 
 MAX_WIDTH = 256
 _SHARED_BYTES = 227 * 1024  # What a block has on compute capability 9.0.

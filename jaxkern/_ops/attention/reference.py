@@ -53,6 +53,12 @@ class Operands(NamedTuple):
         return cls._make([None] * len(cls._fields)).with_arrays(*first)
 
 
+class BackwardOperands(NamedTuple):
+    operands: Operands
+    results: Any  # Of the forward kernel.
+    doutput: Any
+
+
 @dataclasses.dataclass(frozen=True)
 class Hiding:
     """Which scores are hidden by their position alone, and what becomes of every hidden score.

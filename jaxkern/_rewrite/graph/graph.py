@@ -8,7 +8,7 @@ gradients are rounded. Nodes with effects, such as callbacks and the uses of a R
 import collections
 import dataclasses
 import itertools
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -125,7 +125,7 @@ class Graph:
 
         for eqn in jaxpr.eqns:
             own, arguments = sources.inside(source, eqn.source_info), list(map(read, eqn.invars))
-            is_jit = eqn.primitive.name == "jit" and not _is_ours(eqn)
+            is_jit = eqn.primitive.name == "jit" and not is_ours(eqn)
             is_inlined = is_jit and (_is_small(eqn) if self.context.eager else _is_plain(eqn))
             if is_inlined:  # This goes only as deep as the user's own calls of jit have.
                 inner = eqn.params["jaxpr"]
@@ -197,12 +197,20 @@ def _closed_over(aval: Any, x: object) -> Value:
     return Value(aval, constant=x) if is_known else Value(aval, closed_over=x)
 
 
-def _is_ours(eqn: JaxprEqn) -> bool:
+def holds(eqn: JaxprEqn, primitives: Collection[str]) -> bool:
+    """Whether it, or any equation inside it, is of one of these primitives."""
+    pending = [eqn]
+    while pending and pending[-1].primitive.name not in primitives:
+        pending += [each for jaxpr in jaxprs_in_params(pending.pop().params) for each in jaxpr.eqns]
+    return bool(pending)
+
+
+def is_ours(eqn: JaxprEqn) -> bool:
     return notes.SCOPE in str(eqn.source_info.name_stack)
 
 
 def _name(eqn: JaxprEqn) -> str:
-    if _is_ours(eqn):
+    if is_ours(eqn):
         return "inside_op"
     return "remat2" if checkpoints.params(eqn) else eqn.primitive.name
 
@@ -218,10 +226,7 @@ def _is_plain(eqn: JaxprEqn) -> bool:
 
 def _is_small(eqn: JaxprEqn) -> bool:
     """Whether a call of jit is plain, and so light that running its body eagerly costs little."""
-    pending = [eqn]
-    while pending and pending[-1].primitive.name not in _SUBSTANTIAL:
-        pending += [each for jaxpr in jaxprs_in_params(pending.pop().params) for each in jaxpr.eqns]
-    return not pending and _is_plain(eqn) and not any(eqn.params["donated_invars"])
+    return not holds(eqn, _SUBSTANTIAL) and _is_plain(eqn) and not any(eqn.params["donated_invars"])
 
 
 def _op_call(eqn: JaxprEqn) -> Call | None:

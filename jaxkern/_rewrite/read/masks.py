@@ -122,6 +122,14 @@ def choice(term: Term) -> Choice | None:
     return Choice(term, np.False_, np.True_) if term.value.dtype == bool else None
 
 
+def zero_or_number(term: Term) -> tuple[Condition, float] | None:
+    """Where the term is zero and what it is elsewhere, if one boolean array decides between the two."""
+    found = choice(term)
+    if not found or not found.term or 0 not in (found.if_false, found.if_true):
+        return None
+    return Condition(found.term, bool(found.if_true == 0)), float(found.if_false + found.if_true)
+
+
 def conjuncts(condition: Condition) -> list[Condition]:
     """Conditions that all hold exactly where this one does."""
     found = choice(condition.term)

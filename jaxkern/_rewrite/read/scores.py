@@ -87,9 +87,8 @@ class Scores:
     def plus(self, term: Term, sign: float, dtype: np.dtype) -> "Scores":
         if self.stage != Stage.SCORES:
             raise Mismatch(f"something is added to its {self.stage.value}")
-        found = masks.choice(term)
-        if found and found.term and 0 in found[1:] and (fill := sign * float(found.if_false + found.if_true)) < 0:
-            visible = Condition(found.term, bool(found.if_true == 0))
+        if (found := masks.zero_or_number(term)) and (fill := sign * found[1]) < 0:
+            visible = found[0]
             if fill == -math.inf and (not self.masks or self.fill == fill):
                 return self.hidden(visible, fill)
             absorbed = -fill * float(jnp.finfo(dtype).eps) >= _ABSORBING_SPACING - 1

@@ -184,10 +184,11 @@ def _multiplied(scores: Scores, factor: Factor) -> Scores | None:
     if scores.stage == Stage.SCORES:
         is_first = not (scores.cap or scores.biases or scores.masks) and scores.shifted is None
         return dataclasses.replace(scores, factors=(*scores.factors, factor)) if is_first else None
-    found = None if factor.divides else masks.choice(factor.term)
-    if scores.stage != Stage.LOG_PROBABILITIES and found and found.term and 0 in found[1:]:
-        kept = masks.conjuncts(Condition(found.term, bool(found.if_false == 0)))
-        return dataclasses.replace(scores, keeps=(*scores.keeps, *kept)).times(float(found.if_false + found.if_true))
+    found = None if factor.divides else masks.zero_or_number(factor.term)
+    if found and scores.stage != Stage.LOG_PROBABILITIES:
+        dropped, number = found
+        kept = masks.conjuncts(dropped._replace(holds=not dropped.holds))
+        return dataclasses.replace(scores, keeps=(*scores.keeps, *kept)).times(number)
     return dataclasses.replace(scores, gains=(*scores.gains, factor)) if scores.stage == Stage.PROBABILITIES else None
 
 

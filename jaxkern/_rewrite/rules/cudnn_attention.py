@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 
-from jaxkern._ops.attention import ops
+from jaxkern._gpu import card
 from jaxkern._ops.attention.masks import HIDES
 from jaxkern._ops.attention.reference import NAME, Hiding, Mask, Operands, Options
 from jaxkern._rewrite.graph.graph import Graph
@@ -33,7 +33,7 @@ class Match(NamedTuple):
 
 def match(graph: Graph, node: Node) -> Match | Refusal | None:
     body = node.params["call_jaxpr"]
-    if len(body.eqns) != 1 or (eqn := body.eqns[0]).primitive.name != _PRIMITIVE or not ops.has_kernels():
+    if len(body.eqns) != 1 or (eqn := body.eqns[0]).primitive.name != _PRIMITIVE or card.non_hoppers():
         return None
     params, given = eqn.params, dict(zip(body.invars, node.inputs, strict=True))
     query, key, value, bias, *others = (given.get(var) for var in eqn.invars)
@@ -43,10 +43,10 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
     if not is_plain or params["dropout_rate"] or len(node.outputs) != 1 or any(x and x.size for x in others):
         return Refusal(NAME, "cuDNN reads its dense mask for every head; pass the mask alone, or with is_causal")
     dimensions = list(map(axes.new, bias.shape))
-    found = masks.choice(Term.of(bias, axes.joined(dimensions)))
-    if not found or not found.term or 0 not in found[1:] or (fill := float(found.if_false + found.if_true)) > HIDES:
+    found = masks.zero_or_number(Term.of(bias, axes.joined(dimensions)))
+    if not found or found[1] > HIDES:
         return None
-    return Match(node, params, [query, key, value], Condition(found.term, bool(found.if_true == 0)), dimensions, fill)
+    return Match(node, params, [query, key, value], found[0], dimensions, found[1])
 
 
 def build(found: Match) -> Replacement:
