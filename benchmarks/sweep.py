@@ -88,7 +88,7 @@ def kernels(op: str, width: int, dtype: str) -> dict[str, tuple[Any, Any]]:
             np.arange(width, dtype=np.int32),
             np.ones(len(x), np.float32),
         )
-        plain = loss_reference.Loss(label_smoothing=0.0, z_loss=0.0)
+        plain = loss_reference.Loss()
         per_row = loss.PerRow(labels, largest=ones, dtotal=ones, dpicked=ones)
         return {
             "forward": (loss.CrossEntropy(plain), loss_reference.Operands(x, labels, classes)),

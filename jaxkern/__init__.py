@@ -9,7 +9,7 @@ from jaxkern._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_
 from jaxkern._ops.reduce.api import argmax, col_sum, row_sum
 from jaxkern._ops.rope.api import apply_rope, rms_norm_rope, rope
 from jaxkern._ops.rope.config import RopeConfig
-from jaxkern._ops.softmax.api import cross_entropy, log_softmax, softmax
+from jaxkern._ops.softmax.api import cross_entropy, kl_divergence, log_softmax, softmax
 from jaxkern._rewrite.accelerate import accelerate
 from jaxkern._rewrite.explain import explain
 
@@ -26,6 +26,7 @@ __all__ = [
     "dot_product_attention",
     "explain",
     "gated_mlp",
+    "kl_divergence",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",

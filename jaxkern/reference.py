@@ -7,7 +7,8 @@ from jaxkern._ops.mlp.reference import gated_mlp, mlp
 from jaxkern._ops.norm.reference import add_layer_norm, add_rms_norm, layer_norm, rms_norm
 from jaxkern._ops.reduce.reference import argmax, col_sum, row_sum
 from jaxkern._ops.rope.reference import apply_rope, rms_norm_rope, rope
-from jaxkern._ops.softmax.reference import cross_entropy, log_softmax, softmax
+from jaxkern._ops.softmax.losses import cross_entropy, kl_divergence
+from jaxkern._ops.softmax.reference import log_softmax, softmax
 
 __all__ = [
     "add_layer_norm",
@@ -19,6 +20,7 @@ __all__ = [
     "dequantize_awq",
     "dot_product_attention",
     "gated_mlp",
+    "kl_divergence",
     "layer_norm",
     "linear_cross_entropy",
     "log_softmax",

@@ -178,9 +178,20 @@ def log_softmax_oracle(x):
 
 def loss_oracle(x, labels, label_smoothing=0.0, z_loss=0.0, softcap=None):
     x = x if softcap is None else softcap * jnp.tanh(x / softcap)
-    target = (1 - label_smoothing) * (labels[..., None] == np.arange(x.shape[-1])) + label_smoothing / x.shape[-1]
+    target = labels if is_float(labels) else labels[..., None] == np.arange(x.shape[-1])
+    target = (1 - label_smoothing) * target + label_smoothing / x.shape[-1]
     log_p = log_softmax_oracle(x)
     return -(target * log_p).sum(-1) + z_loss * (x - log_p)[..., 0] ** 2
+
+
+def entropy_oracle(x):
+    log_p = log_softmax_oracle(x)
+    return -(jnp.exp(log_p) * log_p).sum(-1)
+
+
+def divergence_oracle(x, target):
+    log_q = log_softmax_oracle(target)
+    return (jnp.exp(log_q) * (log_q - log_softmax_oracle(x))).sum(-1)
 
 
 def linear_loss_oracle(x, kernel, labels, bias=0.0, **options):

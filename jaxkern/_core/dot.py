@@ -1,11 +1,21 @@
 """The plain products around a kernel, for cuBLAS. Unlike `@`, they take any sharding on an Explicit mesh."""
 
+import functools
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+
+from jaxkern._core import partition
+
+
+class Term(NamedTuple):
+    """`x @ matrix` for each of the matrices, as one term of a sum."""
+
+    x: Any
+    matrices: Any
 
 
 def padding(columns: int) -> int:
@@ -21,15 +31,33 @@ def padded(matrix: jax.Array, axis: int) -> jax.Array:
     return jnp.pad(matrix, [(0, padding(size) * (i == axis)) for i, size in enumerate(matrix.shape)])
 
 
-def project(x: jax.Array, matrix: jax.Array, *, transposed: bool, dtype: Any = None) -> jax.Array:
+def project(
+    x: jax.Array, matrix: jax.Array, *, transposed: bool, dtype: Any = None, precision: Any = None
+) -> jax.Array:
     """`x @ matrix`, or `x @ matrix.T`. The result has `dtype`, x's by default."""
-    return _dot(x, matrix, [x.ndim - 1], [int(transposed)], dtype)
+    return _dot(x, matrix, [x.ndim - 1], [int(transposed)], dtype, precision)
+
+
+def sums(terms: Sequence[Term], *, transposed: bool) -> list[jax.Array]:
+    """The terms' first matmuls added up in float32, then their second, and so on."""
+    results = (
+        [project(x, each, transposed=transposed, dtype=jnp.float32) for each in matrices] for x, matrices in terms
+    )
+    return [functools.reduce(lax.add, each) for each in zip(*results, strict=True)]
 
 
 def matrix_cotangent(x: jax.Array, dy: jax.Array, *, transposed: bool, dtype: Any) -> jax.Array:
     """The cotangent of `project`'s matrix, for a result with the cotangent `dy`."""
     rows = range(x.ndim - 1)
     return _dot(*((dy, x) if transposed else (x, dy)), rows, rows, dtype)
+
+
+def aliases[T](x: T, count: int) -> tuple[T, ...]:
+    """One for each matmul of x. XLA would merge those, and copy their other operands side by side to do so.
+
+    On several devices they are x itself, since each alias might be gathered anew.
+    """
+    return (x,) * count if count == 1 or partition.device_count(x) > 1 else lax.optimization_barrier((x,) * count)
 
 
 def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
@@ -41,7 +69,9 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return y + lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
 
 
-def _dot(a: jax.Array, b: jax.Array, of_a: Sequence[int], of_b: Sequence[int], dtype: Any) -> jax.Array:
+def _dot(
+    a: jax.Array, b: jax.Array, of_a: Sequence[int], of_b: Sequence[int], dtype: Any, precision: Any = None
+) -> jax.Array:
     """Each axis of the result is split as it was in its operand, except over a mesh axis that an earlier one took."""
     shardings, out_sharding = [jax.typeof(each).sharding for each in (a, b)], None
     if mesh := next((each.mesh for each in shardings if each.mesh.explicit_axes and not each.mesh.empty), None):
@@ -51,4 +81,6 @@ def _dot(a: jax.Array, b: jax.Array, of_a: Sequence[int], of_b: Sequence[int], d
                 splits.append(tuple(name for name in jax.tree.leaves(entry) if name not in jax.tree.leaves(splits)))
         out_sharding = jax.NamedSharding(mesh, jax.P(*(each or None for each in splits)))
     dimensions = (tuple(of_a), tuple(of_b)), ((), ())
-    return lax.dot_general(a, b, dimensions, preferred_element_type=dtype or a.dtype, out_sharding=out_sharding)
+    return lax.dot_general(
+        a, b, dimensions, precision, preferred_element_type=dtype or a.dtype, out_sharding=out_sharding
+    )

@@ -157,6 +157,10 @@ def linear_loss(x, kernel, labels, bias):
     return jk.linear_cross_entropy(x, kernel, labels, bias=bias, **LOSS)
 
 
+def entropy_oracle(x, labels):
+    return support.loss_oracle(x / 0.7, labels), support.entropy_oracle(x / 0.7)
+
+
 def gated(x, residual, scale, bias, gate):
     return jk.add_layer_norm(x, residual, scale, bias, gate=gate, scale_offset=1.0)
 
@@ -204,6 +208,9 @@ OPS = [
     Op("log_softmax", jk.log_softmax, "x", untyped(support.log_softmax_oracle), passes("log_softmax"), 1e-5),
     Op("cross_entropy", functools.partial(jk.cross_entropy, **LOSS), "xl", untyped(support.loss_oracle, **LOSS), passes("cross_entropy"), 1e-5),
     Op("softcap", functools.partial(jk.cross_entropy, softcap=2.0, **LOSS), "xl", untyped(support.loss_oracle, softcap=2.0, **LOSS), passes("cross_entropy"), 1e-5),
+    Op("entropy", functools.partial(jk.cross_entropy, temperature=0.7, return_entropy=True), "xl", untyped(entropy_oracle), passes("cross_entropy"), 1e-5),
+    Op("soft_labels", lambda x, y: jk.cross_entropy(x, jnp.square(y.astype(jnp.promote_types(y.dtype, F32))) / 64, **LOSS), "xx", lambda _, x, y: support.loss_oracle(x, y * y / 64, **LOSS), passes("soft_cross_entropy"), 1e-5),
+    Op("kl_divergence", functools.partial(jk.kl_divergence, temperature=2.0), "xx", lambda _, x, y: support.divergence_oracle(x / 2, y / 2), passes("kl_divergence"), 1e-5),
     Op("reuse_logits", functools.partial(jk.cross_entropy, reuse_logits=True), "xl", untyped(support.loss_oracle), passes("cross_entropy"), 1e-5),
     Op("linear_cross_entropy", narrowed(linear_loss), "xmlv", untyped(support.linear_loss_oracle, **LOSS), ("linear_cross_entropy",) * 2, narrow=True),
     Op("gated_mlp", narrowed(jk.gated_mlp), "xmmm", untyped(support.gated_mlp_oracle), passes("mlp"), narrow=True),

@@ -16,6 +16,7 @@ from jaxkern._gpu import card, inline
 from jaxkern._ops.norm.kernels import Norm
 from jaxkern._ops.norm.reference import Operands, Options
 from tests.contract.ops import OPS, every_op
+from tests.rewrite import test_lora
 from tests.rewrite.test_spellings import by_matrices, clipped, normalised, xent
 from tests.support import BF16, F16, F32, has_fused_product, is_float
 
@@ -28,6 +29,9 @@ WIDTHS = {
     "gated": [1152, 4096, 8192, 32768, 65536, 262144],
     "softmax": [4097, 16384, 131072, 262144],
     "softcap": [50257],
+    "entropy": [50257],
+    "soft_labels": [1000],
+    "kl_divergence": [50257, 151936],
     "argmax": [50257],
 }
 ROWS = jax.ShapeDtypeStruct((2048, 16384), F32)
@@ -131,6 +135,19 @@ def test_the_losses_that_only_accelerate_places(assemble, width, change, returne
 
     shapes = [((4096, width), BF16), ((width, 32768), BF16), ((4096,), np.int32)]
     assemble(jax.grad(jk.accelerate(loss), (0, 1), has_aux=True), *(jax.ShapeDtypeStruct(*each) for each in shapes))
+
+
+@pytest.mark.parametrize(("width", "rank", "dropout"), [(1024, 16, False), (2048, 256, False), (1024, 1, True)])
+def test_adapters(assemble, width, rank, dropout):
+    def loss(x, projection, *mlp):
+        return F32(test_lora.gated("gud", dropout)(test_lora.adapted(x, *projection), *mlp)).sum()
+
+    def layer(rows, columns):
+        return [jax.ShapeDtypeStruct(shape, BF16) for shape in [(rows, columns), (rows, rank), (rank, columns)]]
+
+    mlp = *layer(width, 2048), *layer(width, 2048), *layer(2048, width)
+    step = jax.value_and_grad(jk.accelerate(loss), range(11))
+    assemble(step, jax.ShapeDtypeStruct((8192, width), BF16), layer(width, width), *mlp)
 
 
 @pytest.mark.parametrize("width", [8, 64, 72, 128, 192, 256])

@@ -12,6 +12,7 @@ from jax.experimental import pallas as pl
 from jax.typing import DTypeLike
 
 from jaxkern._core import dot, precision
+from jaxkern._core.dot import Term
 from jaxkern._engines.products.epilogue import Epilogue, Inputs, Outputs, Staging
 from jaxkern._engines.products.pipeline import Pipeline, Stages
 from jaxkern._engines.products.plan import Plan
@@ -42,32 +43,34 @@ def map_product(
     plan: Plan,
     target: Target,
     name: str,
+    added: Sequence[Term] = (),
     update: Update | None = None,
 ) -> Outputs:
     """Runs `formula(a piece of each x @ matrix, its columns' numbers, Inputs)` everywhere, and returns `Outputs`.
 
     x is `(..., width)`. The matrices have its dtype, and are `(width, columns)`, or the reverse if `transposed`.
+    Each matmul's sum goes on over the `added` terms, which have widths of their own and one matrix for each.
     A piece may reach past the last row or column. There the matmuls and all its inputs are zero, and whatever the
     formula gives counts in the sums and maxima. It may use the hardware's approximate exponential and root.
     """
+    terms = [Term(x, matrices), *added]
     if not target.runs_barriers:
-        return _in_one_piece(formula, x, matrices, inputs, transposed)
-    *leading, width = x.shape
+        return _in_one_piece(formula, terms, inputs, transposed)
+    leading, widths = x.shape[:-1], [term.x.shape[-1] for term in terms]
     rows, columns = math.prod(leading), matrices[0].shape[0 if transposed else 1]
     types = _output_types(formula, len(matrices), inputs)
     loads, stores = (len(jax.tree.leaves(each.elements)) for each in (inputs, types))
     epilogue = Epilogue(
         target, plan, formula, len(matrices), loads, max(loads, stores), bool(jax.tree.leaves(types.column_sums))
     )
-    pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), pl.cdiv(width, BOX), transposed)
+    steps = tuple(pl.cdiv(width, BOX) for width in widths)
+    pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), steps, transposed)
     m_tiles, n_tiles = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, epilogue.tile_columns)
     clusters = min(max(target.multiprocessors // plan.cluster_size, 1), m_tiles * n_tiles)
-    bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * width * x.itemsize), 1))
+    bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * max(widths) * x.itemsize), 1))
     all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * epilogue.tile_columns
 
-    def body(
-        x: Ref, matrices: list[Ref], inputs: Inputs, span: Ref, out: Outputs, stages: Stages, staging: Staging
-    ) -> None:
+    def body(terms: list[Term], inputs: Inputs, span: Ref, out: Outputs, stages: Stages, staging: Staging) -> None:
         first, count = (0, m_tiles) if span is None else (span[0], span[1])
         schedule = Schedule(plan, clusters, first, count, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns)
 
@@ -77,7 +80,7 @@ def map_product(
                 row, column = schedule.corner(tile_index)
                 epilogue.run(lambda: pipeline.multiply(stages, tile_index), row, column, staging, inputs, out)
 
-        specialize(lambda: pipeline.produce(stages, schedule, x, matrices), consume)
+        specialize(lambda: pipeline.produce(stages, schedule, terms), consume)
 
     def shaped(tree: Any, shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Any:
         return jax.tree.map(lambda _: jax.ShapeDtypeStruct(shape, dtype), tree)
@@ -93,8 +96,7 @@ def map_product(
         first_largest=shaped(types.first_largest, (n_tiles, all_rows), jnp.int32),
     )
     operands = (
-        as_matrices(x),
-        [_padded(each, ALIGNMENT) for each in matrices],
+        [Term(as_matrices(term.x), [_padded(each, ALIGNMENT) for each in term.matrices]) for term in terms],
         Inputs(
             elements=as_matrices(inputs.elements),
             per_row=jax.tree.map(lambda each: _padded(_widened(each.ravel()), all_rows), inputs.per_row),
@@ -120,11 +122,9 @@ def map_product(
     return per_row._replace(elements=out.elements)
 
 
-def _in_one_piece(
-    formula: Callable[..., Outputs], x: jax.Array, matrices: Sequence[jax.Array], inputs: Inputs, transposed: bool
-) -> Outputs:
+def _in_one_piece(formula: Callable[..., Outputs], terms: list[Term], inputs: Inputs, transposed: bool) -> Outputs:
     """The formula without the kernel."""
-    products = [dot.project(x, each, transposed=transposed, dtype=jnp.float32) for each in matrices]
+    x, products = terms[0].x, dot.sums(terms, transposed=transposed)
     shape, rows = products[0].shape, tuple(range(x.ndim - 1))
     given = inputs._replace(per_row=jax.tree.map(lambda each: each[..., None], inputs.per_row))
     given = jax.tree.map(lambda each: jnp.broadcast_to(_widened(each), shape), given)

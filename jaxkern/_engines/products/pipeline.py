@@ -1,6 +1,8 @@
 """The main loop: one warpgroup fills a ring of stages in shared memory, and the others multiply what is in them."""
 
 import dataclasses
+import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -11,6 +13,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
+from jaxkern._core.dot import Term
 from jaxkern._engines.products import registers
 from jaxkern._engines.products.plan import Plan
 from jaxkern._engines.products.schedule import Schedule
@@ -33,8 +36,12 @@ class Pipeline:
     target: Target
     plan: Plan
     stages: int
-    steps: int  # Boxes along the contracted axis.
+    steps_by_term: tuple[int, ...]  # Boxes along each one's contracted axis.
     transposed: bool
+
+    @property
+    def steps(self) -> int:
+        return sum(self.steps_by_term)
 
     def scratch(self, dtype: DTypeLike) -> Stages:
         plan, count = self.plan, self.plan.columns // BOX
@@ -48,27 +55,30 @@ class Pipeline:
             else plgpu.Barrier(**readers),
         )
 
-    def produce(self, stages: Stages, schedule: Schedule, x: Ref, matrices: Sequence[Ref]) -> None:
+    def produce(self, stages: Stages, schedule: Schedule, terms: Sequence[Term]) -> None:
         """Loads the operands of all this block's tiles. TMA fills in zeros past the end of an array."""
-        sources = [(matrix, offset) for matrix in matrices for offset in range(0, schedule.tile_columns, BOX)]
         multicast, count = "block" if self.plan.cluster_size > 1 else None, schedule.count()
 
         @pl.loop(jnp.int32(0), count)
         def _(tile_index: jax.Array) -> None:
             row, column = schedule.corner(tile_index)
 
-            @pl.loop(jnp.int32(0), jnp.int32(self.steps))
-            def _(step: jax.Array) -> None:
-                stage, k_window = self._stage(tile_index, step), pl.ds(step * BOX, BOX)
+            def load(term: Term, first_step: int, own_step: jax.Array) -> None:
+                step, k_window = first_step + own_step, pl.ds(own_step * BOX, BOX)
+                stage = self._stage(tile_index, step)
                 full = self._full(stages, tile_index, stage)
                 pl.when(tile_index * self.steps + step >= self.stages)(
                     lambda: plgpu.barrier_wait(stages.empty.at[stage])
                 )
-                plgpu.copy_gmem_to_smem(x.at[pl.ds(row, self.plan.rows), k_window], stages.x.at[stage], full)
+                plgpu.copy_gmem_to_smem(term.x.at[pl.ds(row, self.plan.rows), k_window], stages.x.at[stage], full)
+                sources = itertools.product(term.matrices, range(0, schedule.tile_columns, BOX))
                 for i, (matrix, offset) in enumerate(sources):
                     n_window = pl.ds(column + offset, BOX)
                     box = matrix.at[n_window, k_window] if self.transposed else matrix.at[k_window, n_window]
                     plgpu.copy_gmem_to_smem(box, stages.matrix.at[stage, i], full, collective_axes=multicast)
+
+            for i, (term, steps) in enumerate(zip(terms, self.steps_by_term, strict=True)):
+                pl.loop(jnp.int32(0), jnp.int32(steps))(functools.partial(load, term, sum(self.steps_by_term[:i])))
 
         # A block must not exit while another of its cluster may still arrive on its barriers.
         pl.loop(jnp.int32(0), jnp.minimum(count * self.steps, self.stages))(

@@ -51,6 +51,13 @@ def obstacle(dtype: DTypeLike) -> str | None:
     return None
 
 
+def too_few_rows(rows: int, matrix_size: int) -> str | None:
+    """For a matmul whose time goes to reading its matrix, as in decoding."""
+    if matrix_size > _SMALL_MATRIX and rows < _MIN_ROWS:
+        return f"with {rows} rows, the time goes to reading the matrix; from {_MIN_ROWS} on it is fused"
+    return None
+
+
 def drawback(rows: int, width: int, columns: int, *, max_width: int) -> str | None:
     """Why cuBLAS and a pass over its result would be faster. An epilogue pays up to a contraction of `max_width`."""
     if width > max_width:

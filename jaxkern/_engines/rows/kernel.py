@@ -41,7 +41,7 @@ class Outputs:
     matrices: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Tiles, for arrays shaped as the inputs.
     per_row: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For arrays of (plan.row_splits, ...).
     column_sums: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Tiles, to sum over rows in float32.
-    in_place_columns: int | None = None  # If set, the one matrix overwrites its input, and only so many columns move.
+    in_place_columns: int | None = None  # If set, matrices overwrite the inputs of their names, up to this column.
 
 
 def map_rows(
@@ -133,12 +133,16 @@ def map_rows(
     )
     vectors, tables = OrderedDict(inputs.vectors), OrderedDict(inputs.tables)
     if in_place:
-        (key,), (source,) = outputs.matrices, matrices
+        only_read = OrderedDict((key, x) for key, x in matrices.items() if key not in outputs.matrices)
 
         def write(refs: Any) -> None:
-            kernel(lambda v, t, *buffers: body(refs, v, t, {key: refs[source]}, [], *buffers))(vectors, tables)
+            def in_order(others: Any, *rest: Any) -> None:
+                body({key: (refs | others)[key] for key in matrices}, *rest[:2], refs, [], *rest[2:])
 
-        return {key: overwrite(matrices, write)[source].reshape(*leading, width)}
+            kernel(in_order)(only_read, vectors, tables)
+
+        written = overwrite(OrderedDict((key, matrices[key]) for key in outputs.matrices), write)
+        return {key: x.reshape(*leading, width) for key, x in written.items()}
 
     stored_types: Any = OrderedDict()
     for wanted, shape in ((outputs.matrices, (grid.rows, width)), (outputs.per_row, (plan.row_splits, grid.rows))):

@@ -23,10 +23,12 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
     reduction: str = "none",
     weights: ArrayLike | None = None,
     chunk_size: int | None = None,
     return_argmax: bool = False,
+    return_entropy: bool = False,
     backend: Backend | None = None,
 ) -> Any:
     """`cross_entropy(x @ kernel + bias, labels)` in float32, with no pass over the logits beside the products.
@@ -37,13 +39,14 @@ def linear_cross_entropy(
         labels: `(...)`, integers.
         bias: `(classes,)`. It may hold -inf.
         transposed: The kernel is `(classes, width)`, as an embedding table is.
-        ignore_index, label_smoothing, z_loss, softcap: As in `cross_entropy`.
+        ignore_index, label_smoothing, z_loss, softcap, temperature: As in `cross_entropy`.
         reduction: "none" gives each row's loss times its weight, and "sum" their sum. "mean" divides that by the
             sum of the weights of the rows that are not ignored, and gives 0 if that is 0.
         weights: `(...)`, numbers or booleans. 1 by default.
         chunk_size: The most rows whose logits exist at once. A few thousand keep the products fast.
             With "none", the backward pass makes the logits a second time.
         return_argmax: Returns `(loss, each row's class with the largest logit)`.
+        return_entropy: Also returns each row's entropy, last. It has a gradient, and is neither weighted nor reduced.
         backend: Overrides `use_backend` and `JAXKERN_BACKEND`.
 
     >>> import jax.numpy as jnp, jaxkern as jk
@@ -62,10 +65,12 @@ def linear_cross_entropy(
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         softcap=softcap,
+        temperature=temperature,
         reduction=reduction,
         weights=weights,
         chunk_size=chunk_size,
         return_argmax=return_argmax,
+        return_entropy=return_entropy,
     )
     backend = requested(backend)  # A chunk's gradient is traced later, maybe outside a `use_backend`.
     if partition.device_count(operands) > 1:  # The devices then exchange 16 bits, as they would for `x @ kernel`.
@@ -92,4 +97,4 @@ class _InChunks(Composite):
         return chunks.sweep(self.rows_of, self.size, operands)[0], operands
 
     def backward(self, backend: Backend, operands: Operands, cotangents: Rows, dtypes: Any) -> Operands:
-        return chunks.sweep(self.rows_of, self.size, operands, cotangents.losses)[1]
+        return chunks.sweep(self.rows_of, self.size, operands, cotangents._replace(argmax=None))[1]

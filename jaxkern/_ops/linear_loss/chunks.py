@@ -19,13 +19,14 @@ class Operands(NamedTuple):
     x: Any
     matrix: Any
     bias: Any
-    labels: Any  # As the plain loss has them,
-    classes: Any  # and likewise.
+    labels: Any  # int32: a class, `IGNORED` or `INVALID`.
+    classes: Any  # The number of each class, split over devices as the matrix's columns are.
 
 
 class Rows(NamedTuple):
     losses: Any
-    argmax: Any
+    argmax: Any = None
+    entropy: Any = None
 
 
 type RowsOf = Callable[[Operands], Rows]
@@ -96,15 +97,15 @@ class Chunks:
         return on_shards(jax.reshard(array, self.sharding.update(spec=before)))
 
 
-def sweep(rows_of: RowsOf, size: int, operands: Operands, weights: jax.Array | None = None) -> tuple[Rows, Any]:
-    """Every row's results. With `weights`, also the gradient of the losses' sum under those weights, as `Operands`.
+def sweep(rows_of: RowsOf, size: int, operands: Operands, weights: Rows | None = None) -> tuple[Rows, Any]:
+    """Every row's results. With `weights`, also the gradient of their sum under those weights, as `Operands`.
 
     The gradient is taken of each chunk while its logits exist. That of the matrix and the bias adds up in float32.
     """
     chunks, wide = Chunks.of(operands.x, size), precision.working(operands.x.dtype)
     operands, weights = partition.vary_alike((operands, weights))
     xs, labels = chunks.split(operands.x), chunks.split(operands.labels, IGNORED)
-    matrix, weights = operands.matrix.astype(xs.dtype), None if weights is None else chunks.split(weights)
+    matrix, weights = operands.matrix.astype(xs.dtype), jax.tree.map(chunks.split, weights)
     bias = None if operands.bias is None else operands.bias.astype(wide)
 
     def of_chunk(index: jax.Array) -> tuple[Any, Any]:
@@ -113,15 +114,16 @@ def sweep(rows_of: RowsOf, size: int, operands: Operands, weights: jax.Array | N
             lambda each: lax.dynamic_index_in_dim(each, index, chunks.axis, keepdims=False), (xs, labels, weights)
         )
 
-        def rows(x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> Rows:
-            return rows_of(Operands(x, matrix, bias, own_labels, operands.classes))
+        def rows(x: jax.Array, matrix: jax.Array, bias: jax.Array | None) -> tuple[list[Any], Rows]:
+            results = rows_of(Operands(x, matrix, bias, own_labels, operands.classes))
+            return [each for each, weight in zip(results, weights or (), strict=False) if weight is not None], results
 
         if weights is None:
-            return (rows(x, matrix, bias), None), None
+            return (rows(x, matrix, bias)[1], None), None
         # The wide matrix only asks for a wide gradient. It is cast straight back, so XLA never makes it.
-        losses, pullback, argmax = jax.vjp(rows, x, matrix.astype(wide), bias, has_aux=True)
-        dx, *sums = pullback(own_weights + jnp.zeros_like(losses))
-        return (Rows(losses, argmax), dx), sums
+        _, pullback, results = jax.vjp(rows, x, matrix.astype(wide), bias, has_aux=True)
+        dx, *sums = pullback([each + jnp.zeros_like(results.losses) for each in jax.tree.leaves(own_weights)])
+        return (results, dx), sums
 
     def step(index: jax.Array, carry: Any) -> Any:
         (per_row, sums), (own, own_sums) = carry, of_chunk(index)
@@ -143,13 +145,13 @@ def masked(losses: jax.Array, weights: jax.Array) -> jax.Array:
 @functools.partial(jax.custom_jvp, nondiff_argnames=("rows_of", "size"))
 def weighted_sum(rows_of: RowsOf, size: int, operands: Operands, weights: jax.Array) -> tuple[jax.Array, Any]:
     """The sum of the weighted losses, and each row's argmax. Its gradient takes no second product for the logits."""
-    (losses, argmax), _ = sweep(rows_of, size, operands)
+    (losses, argmax, _), _ = sweep(rows_of, size, operands)
     return jnp.sum(masked(losses, weights) * weights), argmax
 
 
 def _weighted_sum_jvp(rows_of: RowsOf, size: int, primals: Any, tangents: Any) -> Any:
     operands, weights = primals
-    (losses, argmax), gradients = sweep(rows_of, size, operands, weights)
+    (losses, argmax, _), gradients = sweep(rows_of, size, operands, Rows(weights))
     losses = masked(losses, weights)
     total = jnp.sum(losses * weights)
     change = jnp.zeros_like(total)

@@ -117,7 +117,7 @@ class Exponentials(Kernel):
             others=jnp.sum(values, axis=-1),
             largest=lax.stop_gradient(precision.max_or_nan(others(logits), -1)),
             label_logit=_at_labels(logits, operands),
-            gaps=jnp.sum(gaps, axis=-1) if loss.label_smoothing else None,
+            gaps=jnp.sum(gaps, axis=-1) if "gaps" in loss.asked else None,
             argmax=None if argmax is None else argmax + jnp.min(operands.classes),
             logits=given.logits if self.options.returns_logits else None,
         )
@@ -180,7 +180,7 @@ def _exponentials(options: Options, plan: Plan, target: Target, shifted: Shifted
         gaps = jnp.where(columns < limit, gaps, 0.0) if is_padded else gaps
         return Outputs(
             elements=(values if slope is None else values * slope, rounded if options.returns_logits else None),
-            row_sums=(values, at_label, gaps if loss.label_smoothing else None),
+            row_sums=(values, at_label, gaps if "gaps" in loss.asked else None),
             largest=others,
             first_largest=others if options.argmax else None,
         )

@@ -107,7 +107,9 @@ class Fused(LinearLoss):
         loss = self.options.loss
         if operands.x.dtype == jnp.float16:
             return "the fused matmul stores exponentials, which float16 has too little range for"
-        if loss.label_smoothing and loss.preprocesses:
+        if "weighted" in loss.asked:
+            return "the entropy takes a pass over the logits"
+        if "gaps" in loss.asked and loss.preprocesses:
             return "with label smoothing and a soft cap, scale or clip, the gradient takes a pass over the logits"
         if loss.softcap and loss.clip:
             return "a soft cap and a clip together are too much for the fused matmul's epilogue"

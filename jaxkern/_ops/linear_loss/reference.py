@@ -58,7 +58,7 @@ class Options:
     def rows(self, operands: Operands, results: Results | None = None) -> Rows:
         statistics, argmax, _ = results or self.results(operands)
         labelled = softmax.Operands(None, operands.labels, operands.classes)
-        return Rows(self.loss.from_statistics(labelled, statistics), argmax)
+        return Rows(self.loss.from_statistics(labelled, statistics), argmax, statistics.entropy(operands.labels))
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +68,7 @@ class Reduction:
     kind: str
     weights: jax.Array | None
     chunk_size: int | None  # None if all rows fit in one chunk.
+    has_entropy: bool
 
     def apply(self, rows_of: chunks.RowsOf, operands: Operands, in_chunks: Callable[..., Rows]) -> Any:
         """The op's result. `in_chunks` is `chunks.checkpointed`, or takes its place."""
@@ -78,24 +79,29 @@ class Reduction:
             total = jnp.sum(weights)
             weights = jnp.where(total == 0, 0, weights / jnp.where(total == 0, 1, total))
         # `weighted_sum` takes the gradient before any loss scale is known, and without one float16 would underflow.
-        if self.chunk_size and self.kind != "none" and operands.x.dtype != jnp.float16:
-            loss, argmax = chunks.weighted_sum(rows_of, self.chunk_size, operands, weights)
+        if self.chunk_size and self.kind != "none" and operands.x.dtype != jnp.float16 and not self.has_entropy:
+            (loss, argmax), entropy = chunks.weighted_sum(rows_of, self.chunk_size, operands, weights), None
         else:
-            losses, argmax = in_chunks(rows_of, self.chunk_size, operands) if self.chunk_size else rows_of(operands)
+            losses, argmax, entropy = (
+                in_chunks(rows_of, self.chunk_size, operands) if self.chunk_size else rows_of(operands)
+            )
             losses = chunks.masked(losses, weights) * weights
             loss = losses if self.kind == "none" else jnp.sum(losses)
-        return loss if argmax is None else (loss, argmax.astype(int))
+        others = jax.tree.leaves([None if argmax is None else argmax.astype(int), entropy])
+        return (loss, *others) if others else loss
 
     def _masked(self, operands: Operands, unused: jax.Array) -> Operands:
         """With nothing in the unused rows that would give NaN when it is multiplied by zero.
 
         A row whose weight is the float zero keeps its loss where it has one, as that is the derivative by the weight.
+        Any row keeps its entropy.
         """
         x, labels = operands.x, operands.labels
         is_float = self.weights is not None and jnp.issubdtype(self.weights.dtype, jnp.floating)
+        is_lost = (labels == INVALID) if is_float or self.has_entropy else True
         return operands._replace(
             x=jnp.where(unused[..., None] & ~jnp.isfinite(x), 0, x),
-            labels=jnp.where(unused & (labels == INVALID) if is_float else unused, IGNORED, labels),
+            labels=jnp.where(unused & is_lost, IGNORED, labels),
         )
 
 
@@ -113,7 +119,9 @@ def checked(
     return_argmax: Any,
     **loss: Any,
 ) -> tuple[Options, Operands, Reduction]:
-    options = Options(Loss(**loss), checks.flag("transposed", transposed), checks.flag("return_argmax", return_argmax))
+    options = Options(
+        Loss.tempered(**loss), checks.flag("transposed", transposed), checks.flag("return_argmax", return_argmax)
+    )
     x, kernel = checks.floats("x", x, min_rank=1), checks.matrix("kernel", kernel)
     (*rows, width), (contracted, count) = x.shape, kernel.shape[:: -1 if transposed else 1]
     if contracted != width:
@@ -137,7 +145,8 @@ def checked(
             raise TypeError(f"weights must be real numbers or booleans; got {weights.dtype}")
         if weights.shape != tuple(rows):
             raise ValueError(f"weights must have the labels' shape {tuple(rows)}; got shape {weights.shape}")
-    return options, operands, Reduction(reduction, weights, _checked_chunk_size(chunk_size, math.prod(rows)))
+    chunk_size = _checked_chunk_size(chunk_size, math.prod(rows))
+    return options, operands, Reduction(reduction, weights, chunk_size, "weighted" in options.loss.asked)
 
 
 def _checked_chunk_size(chunk_size: Any, rows: Any) -> int | None:
@@ -163,10 +172,12 @@ def linear_cross_entropy(
     label_smoothing: float = 0.0,
     z_loss: float = 0.0,
     softcap: float | None = None,
+    temperature: float = 1.0,
     reduction: str = "none",
     weights: ArrayLike | None = None,
     chunk_size: int | None = None,
     return_argmax: bool = False,
+    return_entropy: bool = False,
 ) -> Any:
     """`jaxkern.linear_cross_entropy` in plain jnp."""
     options, operands, reducer = checked(
@@ -179,9 +190,11 @@ def linear_cross_entropy(
         label_smoothing=label_smoothing,
         z_loss=z_loss,
         softcap=softcap,
+        temperature=temperature,
         reduction=reduction,
         weights=weights,
         chunk_size=chunk_size,
         return_argmax=return_argmax,
+        return_entropy=return_entropy,
     )
     return reducer.apply(options.rows, operands, chunks.checkpointed)

@@ -5,7 +5,6 @@ take the room that those products would, and leave the backward product nothing 
 """
 
 import dataclasses
-import functools
 import math
 from typing import Any, NamedTuple
 
@@ -13,13 +12,16 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._core import dot, partition
+from jaxkern._core import dot
 from jaxkern._core.backend import Backend
+from jaxkern._core.dot import Term
 from jaxkern._core.op import Composite, Kernel
 from jaxkern._core.signature import Signature
 from jaxkern._engines.products import plan
 from jaxkern._engines.products.kernel import Inputs, Outputs, map_product
 from jaxkern._gpu.card import Target
+from jaxkern._ops.lora import kernels as lora
+from jaxkern._ops.lora import thin
 from jaxkern._ops.mlp import formulas, plans
 from jaxkern._ops.mlp.reference import Operands, Options
 
@@ -31,10 +33,17 @@ class Activated(NamedTuple):
     slopes: Any  # One for each matrix, or None.
 
 
+class ForwardOperands(NamedTuple):
+    term: Any
+    biases: Any
+    adapters: Any = None  # Their `Term`.
+
+
 class BackwardOperands(NamedTuple):
     slopes: Any  # First, so that the devices split the work as they did in the forward pass.
-    dy: Any
-    down: Any
+    term: Any  # The cotangent of the MLP's result, and the last matrix.
+    adapter: Any = None  # The `Term` of that matrix's adapter,
+    masked: Any = None  # or its part of the hidden layer's cotangent, if it has dropout.
 
 
 class Cotangents(NamedTuple):
@@ -48,15 +57,22 @@ class Mlp(Composite):
     hidden_sharding: jax.NamedSharding | None = None  # A constraint that the program had on the hidden layer.
 
     def signature_for(self, operands: Operands) -> Signature:
-        down = "out hidden" if self.options.down_transposed else "hidden out"
-        return Signature(_forward_axes(self.options)._replace(down=down), results="*rows out")
+        axes = Operands(
+            x="*rows In",
+            matrices=_matrix_axes("In", self.options.transposed),
+            biases="hidden",
+            down=_matrix_axes("out", not self.options.down.transposed),
+            adapters=operands.adapters and tuple(each and each.axes("In", "hidden") for each in operands.adapters),
+            down_adapter=operands.down_adapter and operands.down_adapter.axes("hidden", "out"),
+        )
+        return Signature(axes, results="*rows out")
 
     def obstacle(self, operands: Operands) -> str | None:
         return plan.obstacle(operands.x.dtype)
 
     def drawback(self, operands: Operands) -> str | None:
         *rows, width = operands.x.shape
-        hidden, out = operands.down.shape[:: -1 if self.options.down_transposed else 1]
+        hidden, out = operands.down.shape[:: -1 if self.options.down.transposed else 1]
         drawbacks = (plan.drawback(math.prod(rows), each, hidden, max_width=plans.MAX_WIDTH) for each in (width, out))
         return next(filter(None, drawbacks), None)
 
@@ -64,27 +80,45 @@ class Mlp(Composite):
         return self.options.reference(operands)
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
-        saves = differentiated is not None and not _is_own_slope(self.options, operands.matrices)
-        activated = self._constrained(Forward(self.options, saves)(backend, operands._replace(down=None)))
-        y = dot.project(activated.hidden, operands.down, transposed=self.options.down_transposed)
-        return y, (operands._replace(biases=None), activated)
+        (x, matrices, biases, down, *_), options = operands, self.options
+        first, last = (thin.cast(each, x.dtype) for each in (operands.each_adapter, [operands.down_adapter]))
+        reduced, is_own_slope = thin.reduced(x, first), _is_own_slope(options, matrices)
+        given = ForwardOperands(Term(x, matrices), biases, thin.term(first, reduced, transposed=options.transposed))
+        kernel = Forward(options, bool(differentiated) and not is_own_slope, adapted=any((*first, *last)))
+        hidden, slopes = self._constrained(kernel(backend, given))
+        last_reduced = thin.reduced(hidden, last)
+        added = thin.term(last, last_reduced, transposed=options.down.transposed)
+        y = lora.Matmuls(options.down).summed(backend, Term(hidden, (down,)), added)
+        if not differentiated:
+            return y, None
+        # A frozen matrix needs no input for a gradient.
+        x = x if any(differentiated.matrices) or thin.reads_input(differentiated.each_adapter) else None
+        kept = hidden if differentiated.down or thin.reads_input([differentiated.down_adapter]) else None
+        return y, (
+            (x, matrices, first, reduced),
+            (hidden,) if is_own_slope else slopes,
+            (kept, down, last, last_reduced),
+        )
 
     def backward(self, backend: Backend, saved: Any, dy: jax.Array, dtypes: Operands) -> Operands:
-        ((x, matrices, _, down), (hidden, slopes)), options = saved, self.options
-        slopes = (hidden,) if _is_own_slope(options, matrices) else slopes
+        (x, matrices, first, reduced), slopes, (hidden, down, last, last_reduced) = saved
+        options, dy = self.options, dy.astype(dtypes.x)
+        of_last = thin.cotangents(hidden, last, last_reduced, [dy], transposed=not options.down.transposed)
         kernel = Backward(options, biased=tuple(each is not None for each in dtypes.biases))
-        dproducts, dbiases = kernel(backend, BackwardOperands(slopes, dy, down))
+        dproducts, dbiases = kernel(backend, BackwardOperands(slopes, Term(dy, (down,)), of_last.term, of_last.masked))
         dproducts = self._constrained(dproducts)
-        dxs = [dot.project(*pair, transposed=not options.transposed) for pair in zip(dproducts, matrices, strict=True)]
-        # XLA would merge products that share x, and copy their other operands side by side to do so.
-        # On several devices, each alias of x might be gathered by itself.
-        xs = (x,) * len(matrices)
-        pairs = zip(xs if partition.device_count(x) > 1 else lax.optimization_barrier(xs), dproducts, strict=True)
+        of_first = thin.cotangents(x, first, reduced, dproducts, transposed=not options.transposed)
+
+        def of_matrix(x: jax.Array | None, dy: jax.Array, transposed: bool = options.transposed) -> jax.Array | None:
+            return None if x is None else dot.matrix_cotangent(x, dy, transposed=transposed, dtype=dtypes.x)
+
         return Operands(
-            x=functools.reduce(lax.add, dxs),
-            matrices=tuple(dot.matrix_cotangent(*pair, transposed=options.transposed, dtype=x.dtype) for pair in pairs),
+            x=lora.input_cotangent(backend, dproducts, matrices, of_first, transposed=options.transposed),
+            matrices=tuple(map(of_matrix, dot.aliases(x, len(matrices)), dproducts)),
             biases=dbiases,
-            down=dot.matrix_cotangent(hidden, dy, transposed=options.down_transposed, dtype=x.dtype),
+            down=of_matrix(hidden, dy, options.down.transposed),
+            adapters=dtypes.adapters and of_first.adapters,
+            down_adapter=of_last.adapters[0],
         )
 
     def _constrained[T](self, arrays: T) -> T:
@@ -93,37 +127,47 @@ class Mlp(Composite):
 
 @dataclasses.dataclass(frozen=True)
 class Forward(Kernel):
-    """Takes the operands without `down`, and returns `Activated`."""
+    """Returns `Activated`."""
 
     options: Options
     saves_slopes: bool
+    adapted: bool = False  # Whether any matrix of the MLP has an adapter.
 
-    def signature_for(self, operands: Operands) -> Signature:
-        return Signature(_forward_axes(self.options), results=HIDDEN)
+    @property
+    def remark(self) -> str:  # type: ignore[override]
+        return "with its adapters" if self.adapted else ""
+
+    def signature_for(self, operands: ForwardOperands) -> Signature:
+        term, adapters = (_term_axes(each, self.options.transposed) for each in ("In", "Rank"))
+        return Signature(ForwardOperands(term, "hidden", operands.adapters and adapters), results=HIDDEN)
 
     def without_unused(self, used: Activated) -> Kernel | None:
         return dataclasses.replace(self, saves_slopes=False) if self.saves_slopes and not any(used.slopes) else None
 
-    def reference(self, operands: Operands) -> Activated:
-        hidden, pullback = jax.vjp(self.options.hidden, *self.options.products(*operands[:3], jnp.float32))
-        slopes = pullback(jnp.ones_like(hidden)) if self.saves_slopes else (None,) * len(operands.matrices)
-        return jax.tree.map(lambda each: each.astype(operands.x.dtype), Activated(hidden, slopes))
+    def reference(self, operands: ForwardOperands) -> Activated:
+        term, biases, adapters = operands
+        products = dot.sums([term, *filter(None, [adapters])], transposed=self.options.transposed)
+        hidden, pullback = jax.vjp(self.options.hidden, *map(dot.add_bias, products, biases))
+        slopes = pullback(jnp.ones_like(hidden)) if self.saves_slopes else (None,) * len(products)
+        return jax.tree.map(lambda each: each.astype(term.x.dtype), Activated(hidden, slopes))
 
-    def launch(self, target: Target, operands: Operands) -> Activated:
+    def launch(self, target: Target, operands: ForwardOperands) -> Activated:
         def formula(products: list[jax.Array], _: jax.Array, given: Inputs) -> Outputs:
             first, *factor = (y if b is None else y + b for y, b in zip(products, given.per_column, strict=True))
             y, slope = formulas.WITH_SLOPE[self.options.activation](first)
             result = Activated(y * factor[0], (slope * factor[0], y)) if factor else Activated(y, (slope,))
             return Outputs(result if self.saves_slopes else result._replace(slopes=(None,) * len(products)))
 
-        width, hidden = operands.matrices[0].shape[:: -1 if self.options.transposed else 1]
+        (x, matrices), biases, adapters = operands
+        width, hidden = matrices[0].shape[:: -1 if self.options.transposed else 1]
         return map_product(
             formula,
-            operands.x,
-            operands.matrices,
-            Inputs(per_column=operands.biases),
+            x,
+            matrices,
+            Inputs(per_column=biases),
+            added=list(filter(None, [adapters])),
             transposed=self.options.transposed,
-            plan=self.plan or plans.forward(width, hidden, len(operands.matrices)),
+            plan=self.plan or plans.forward(width, hidden, len(matrices)),
             target=target,
             name="mlp_forward",
         ).elements
@@ -137,32 +181,36 @@ class Backward(Kernel):
     biased: tuple[bool, ...]
 
     def signature_for(self, operands: BackwardOperands) -> Signature:
-        down = "Out hidden" if self.options.down_transposed else "hidden Out"
-        return Signature(BackwardOperands(HIDDEN, "*rows Out", down), Cotangents(HIDDEN, "hidden"))
+        term, adapter = (_term_axes(each, not self.options.down.transposed) for each in ("Out", "Rank"))
+        axes = BackwardOperands(HIDDEN, term, operands.adapter and adapter, HIDDEN)
+        return Signature(axes, Cotangents(HIDDEN, "hidden"))
 
     def reference(self, operands: BackwardOperands) -> Cotangents:
-        slopes, dy, down = operands
-        dhidden = dot.project(dy, down, transposed=not self.options.down_transposed, dtype=jnp.float32)
-        outputs = self._formula(dhidden, [each.astype(jnp.float32) for each in slopes])
+        slopes, term, adapter, masked = operands
+        (dhidden,) = dot.sums([term, *filter(None, [adapter])], transposed=not self.options.down.transposed)
+        outputs = self._formula(dhidden, *jax.tree.map(lambda each: each.astype(jnp.float32), (slopes, masked)))
         return Cotangents(
-            products=jax.tree.map(lambda each: each.astype(dy.dtype), outputs.elements),
+            products=jax.tree.map(lambda each: each.astype(term.x.dtype), outputs.elements),
             biases=jax.tree.map(lambda each: jnp.sum(each, tuple(range(each.ndim - 1))), outputs.column_sums),
         )
 
     def launch(self, target: Target, operands: BackwardOperands) -> Cotangents:
+        slopes, (dy, down), adapter, masked = operands
         outputs = map_product(
-            lambda products, _, given: self._formula(products[0], given.elements),
-            operands.dy,
-            [operands.down],
-            Inputs(elements=operands.slopes),
-            transposed=not self.options.down_transposed,
-            plan=self.plan or plans.backward(operands.dy.shape[-1], operands.slopes[0].shape[-1]),
+            lambda products, _, given: self._formula(products[0], *given.elements),
+            dy,
+            down,
+            Inputs(elements=(slopes, masked)),
+            added=list(filter(None, [adapter])),
+            transposed=not self.options.down.transposed,
+            plan=self.plan or plans.backward(dy.shape[-1], slopes[0].shape[-1]),
             target=target,
             name="mlp_backward",
         )
         return Cotangents(outputs.elements, outputs.column_sums)
 
-    def _formula(self, dhidden: jax.Array, slopes: Any) -> Outputs:
+    def _formula(self, dhidden: jax.Array, slopes: Any, masked: jax.Array | None) -> Outputs:
+        dhidden = dhidden if masked is None else dhidden + masked
         if _is_own_slope(self.options, slopes):
             products = (jnp.where(slopes[0] > 0, dhidden, 0.0),)
         else:
@@ -171,8 +219,12 @@ class Backward(Kernel):
         return Outputs(elements=products, column_sums=sums)
 
 
-def _forward_axes(options: Options) -> Operands:
-    return Operands("*rows In", "hidden In" if options.transposed else "In hidden", "hidden", down=None)
+def _matrix_axes(summed: str, transposed: bool) -> str:
+    return f"hidden {summed}" if transposed else f"{summed} hidden"
+
+
+def _term_axes(summed: str, transposed: bool) -> Term:
+    return Term(f"*rows {summed}", _matrix_axes(summed, transposed))
 
 
 def _is_own_slope(options: Options, matrices: Any) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax.typing import ArrayLike
 
 from jaxkern._core import checks, dot, precision
+from jaxkern._ops.lora import reference as lora
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
@@ -21,12 +22,18 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class Operands(NamedTuple):
-    """All have one dtype, except the biases."""
+    """All have one dtype, except the biases and the adapters. Only `accelerate` passes adapters."""
 
     x: Any
     matrices: Any  # The one whose product is activated, then that of a gated MLP's other factor.
     biases: Any  # One for each of those, or None.
     down: Any
+    adapters: Any = None  # One for each of `matrices`, or None.
+    down_adapter: Any = None
+
+    @property
+    def each_adapter(self) -> tuple[lora.Adapter | None, ...]:
+        return self.adapters or (None,) * len(self.matrices)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +42,7 @@ class Options:
 
     activation: str
     transposed: bool = False
-    down_transposed: bool = False
+    down: lora.Options = dataclasses.field(default_factory=lora.Options)
 
     def __post_init__(self) -> None:
         if not isinstance(self.activation, str) or self.activation not in ACTIVATIONS:
@@ -44,14 +51,12 @@ class Options:
     def hidden(self, first: jax.Array, *factors: jax.Array) -> jax.Array:
         return functools.reduce(jnp.multiply, factors, ACTIVATIONS[self.activation](first))
 
-    def products(self, x: jax.Array, matrices: Any, biases: Any, dtype: Any = None) -> list[jax.Array]:
-        products = (dot.project(x, matrix, transposed=self.transposed, dtype=dtype) for matrix in matrices)
-        return list(map(dot.add_bias, products, biases))
-
     def reference(self, operands: Operands) -> jax.Array:
         """As stock code has it, so that XLA makes the same fusions. The activation is recomputed."""
+        matmul = functools.partial(lora.Options(self.transposed).reference, operands.x)
+        products = map(dot.add_bias, map(matmul, operands.matrices, operands.each_adapter), operands.biases)
         hidden = self.hidden if self.activation == "relu" else jax.checkpoint(self.hidden)
-        return dot.project(hidden(*self.products(*operands[:3])), operands.down, transposed=self.down_transposed)
+        return self.down.reference(hidden(*products), operands.down, operands.down_adapter)
 
 
 def checked_gated(x: Any, gate: Any, up: Any, down: Any) -> Operands:

@@ -76,15 +76,15 @@ class Rotate(OpWithBackward):
         def formula(rows: Rows, x: jax.Array, scale: Any, flat_x: Ref, angles: Angles) -> dict[str, Any]:
             rotator = Rotator(options, rows, heads, pairs, angles)
             x = norm_formulas.forward(options.norm, rows, x, scale, bias=None) if options.norm else x
-            return {"y": rotator.whole_heads(flat_x, x) if rereads else rotator.split_heads(x)}
+            return {"x": rotator.whole_heads(flat_x, x) if rereads else rotator.split_heads(x)}
 
         tables = {"flat_x": x.ravel() if rereads else None, "angles": _flat(operands.angles)}
         inputs = Inputs({"x": x}, vectors={"scale": operands.scale}, tables=tables, edges=edges)
-        outputs = Outputs({"y": x.dtype}, in_place_columns=moved if in_place else None)
+        outputs = Outputs({"x": x.dtype}, in_place_columns=moved if in_place else None)
         plan = self.plan or plans.fit(target.card, moved, edges, x.dtype, divisor=pairs if rereads else width)
         name = "rms_norm_rope_forward" if options.norm else "rope"
         # The approximate sine and cosine are within 4e-7 on [-pi, pi], which is where the angles lie.
-        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["y"]
+        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["x"]
 
     def save(self, operands: Operands, y: jax.Array, differentiated: Operands) -> Saved:
         x_for_angles = operands.x if any(differentiated.angles) else None

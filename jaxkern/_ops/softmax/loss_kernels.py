@@ -16,7 +16,7 @@ from jaxkern._engines.rows.plan import MAX_SPLIT, shape_obstacle
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref
 from jaxkern._ops.softmax import parts, plans, softcap
-from jaxkern._ops.softmax.reference import GAP_SCALE, IGNORED, Loss, Operands, Statistics
+from jaxkern._ops.softmax.reference import GAP_SCALE, IGNORED, Loss, Operands, Statistics, finite_gaps
 
 LOGITS = "*rows classes"
 
@@ -29,6 +29,7 @@ class PerRow(NamedTuple):
     dtotal: Any = None
     dpicked: Any = None
     deach: Any = None  # What label smoothing adds to every logit's cotangent.
+    dweighted: Any = None
 
 
 class BackwardOperands(NamedTuple):
@@ -52,7 +53,7 @@ class CrossEntropy(OpWithBackward):
         return self.loss.statistics(operands)
 
     def launch(self, target: Target, operands: Operands) -> Statistics:
-        loss, logits, smooths = self.loss, operands.logits, bool(self.loss.label_smoothing)
+        loss, logits, smooths = self.loss, operands.logits, "gaps" in self.loss.asked
 
         def formula(rows: Rows, x: jax.Array, bias: Any, first_class: Ref) -> dict[str, Any]:
             x, _ = softcap.preprocessed(x if bias is None else x + bias, loss, logits.dtype)
@@ -60,6 +61,8 @@ class CrossEntropy(OpWithBackward):
             largest = parts.largest(rows, loss.without_padding(x, classes, -jnp.inf))
             gaps = x - rows.tile.broadcast_columns(largest)
             summands = {"total": jnp.exp(loss.without_padding(gaps, classes, -jnp.inf))}
+            if "weighted" in loss.asked:
+                summands["weighted"] = summands["total"] * finite_gaps(gaps)
             if smooths:
                 summands["gaps"] = loss.without_padding(gaps * GAP_SCALE, classes, 0.0)
             if smooths and classes is not None:
@@ -67,15 +70,18 @@ class CrossEntropy(OpWithBackward):
             return {"largest": largest, "terms": rows.tile.row_lengths() if smooths else None} | rows.sum(summands)
 
         tables = {"first_class": None if loss.padding_from is None else operands.classes[:1]}
-        dtypes = dict.fromkeys(["largest", "total", *["gaps", "terms"] * smooths], jnp.float32)
+        dtypes = dict.fromkeys(["largest", "total", *sorted(loss.asked), *["terms"] * smooths], jnp.float32)
         inputs, outputs = Inputs({"x": logits}, {"bias": operands.bias}, tables), Outputs(per_row=dtypes)
         plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=False)
         name = "cross_entropy_forward"
         by_part = map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)
         largest, weights = parts.rebased(by_part["largest"])
         results = Statistics(largest, parts.add(by_part["total"] * weights), self._picked(operands))
+        own = Statistics(**by_part, picked=None)
+        if own.weighted is not None:
+            results = results._replace(weighted=parts.add(_rebased_weighted(own, largest[None])))
         if smooths:
-            gaps = _rebased_gaps(Statistics(**by_part, picked=None), largest[None])
+            gaps = _rebased_gaps(own, largest[None])
             results = results._replace(gaps=parts.add(gaps), terms=jnp.sum(by_part["terms"], axis=0))
         # XLA copies logits that are to be overwritten, unless it sees that every read of them comes first.
         return lax.optimization_barrier(results) if self.loss.reuse_logits else results
@@ -97,6 +103,7 @@ class CrossEntropy(OpWithBackward):
             largest=None,
             total=results.total * jnp.exp(results.largest - largest),
             gaps=None if results.gaps is None else _rebased_gaps(results, largest),
+            weighted=None if results.weighted is None else _rebased_weighted(results, largest),
         )
         return lax.psum(sums, over.total)._replace(largest=largest)
 
@@ -111,7 +118,7 @@ class CrossEntropy(OpWithBackward):
         used = cotangents.total, cotangents.picked
         dtotal, dpicked = (jnp.zeros_like(saved.per_row.largest) if each is None else each for each in used)
         deach = None if cotangents.gaps is None else cotangents.gaps * GAP_SCALE
-        per_row = saved.per_row._replace(dtotal=dtotal, dpicked=dpicked, deach=deach)
+        per_row = saved.per_row._replace(dtotal=dtotal, dpicked=dpicked, deach=deach, dweighted=cotangents.weighted)
         dlogits = CrossEntropyBackward(self.loss)(backend, saved._replace(per_row=per_row))
         if saved.bias is None:
             return Operands(logits=dlogits, labels=None, classes=None)
@@ -143,24 +150,32 @@ class CrossEntropyBackward(Kernel):
         def formula(rows: Rows, x: jax.Array, bias: Any, first_class: Ref, per_row: PerRow) -> dict[str, Any]:
             per_row = jax.tree.map(lambda ref: rows.tile.broadcast_columns(rows.lookup(ref)), per_row)
             x, slope = softcap.preprocessed(x if bias is None else x + bias, self.loss, logits.dtype)
-            return {"dx": _cotangent(self.loss, x, slope, first_class[0] + rows.tile.column_index(), per_row)}
+            return {"x": _cotangent(self.loss, x, slope, first_class[0] + rows.tile.column_index(), per_row)}
 
         logits = operands.logits
         tables = {"first_class": operands.classes[:1], "per_row": jax.tree.map(jnp.ravel, operands.per_row)}
         inputs, name = Inputs({"x": logits}, {"bias": operands.bias}, tables), "cross_entropy_backward"
-        outputs = Outputs({"dx": logits.dtype}, in_place_columns=logits.shape[-1] if self.in_place else None)
+        outputs = Outputs({"x": logits.dtype}, in_place_columns=logits.shape[-1] if self.in_place else None)
         capped = self.loss.softcap is not None or self.loss.clip is not None
         plan = self.plan or plans.loss(target.card, logits.shape[-1], logits.dtype, backward=True, capped=capped)
-        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["dx"]
+        return map_rows(formula, inputs, outputs, plan=plan, target=target, name=name, approx_math=True)["x"]
 
 
 def _cotangent(loss: Loss, x: jax.Array, slope: Any, classes: jax.Array, row: PerRow) -> jax.Array:
     """x is the preprocessed logits, and `slope` the derivative of the preprocessing."""
-    result = jnp.exp(x - row.largest) * row.dtotal + jnp.where(classes == row.label, row.dpicked, 0.0)
+    gaps = x - row.largest
+    dweights = row.dtotal if row.dweighted is None else row.dtotal + row.dweighted * (1 + finite_gaps(gaps))
+    result = jnp.exp(gaps) * dweights + jnp.where(classes == row.label, row.dpicked, 0.0)
     ignored = row.label == IGNORED  # Such a row gets zeros even if its logits are not finite.
     result = result if row.deach is None else result + row.deach
     result = loss.without_padding(result if slope is None else result * slope, classes, 0.0)
     return jnp.where(ignored, 0.0, result)
+
+
+def _rebased_weighted(part: Statistics, largest: jax.Array) -> jax.Array:
+    """A part's `weighted`, measured from the whole row's largest logit instead of its own."""
+    shift = part.largest - largest
+    return (part.weighted + without_fma(part.total * finite_gaps(shift))) * jnp.exp(shift)
 
 
 def _rebased_gaps(part: Statistics, largest: jax.Array) -> jax.Array:

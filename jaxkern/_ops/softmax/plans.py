@@ -1,5 +1,8 @@
 """Launch shapes for softmax and cross-entropy, fitted on an H100 by `python -m benchmarks.sweep`."""
 
+from collections.abc import Sequence
+
+import jax
 import numpy as np
 
 from jaxkern._engines.rows.plan import MAX_ON_CHIP, Plan, on_this_card
@@ -27,3 +30,9 @@ def loss(card: Card, width: int, dtype: np.dtype, *, backward: bool, capped: boo
     """
     columns, elements = (16, 16 if capped else 32) if backward else (64, 32)
     return Plan.fit(card, width, [dtype], columns=columns, elements=elements, split=True)
+
+
+def pair(card: Card, arrays: Sequence[jax.Array], *, backward: bool) -> Plan:
+    """For a kernel that reads two arrays of logits or probabilities."""
+    columns = 16 if backward else 32
+    return Plan.fit(card, arrays[0].shape[-1], [x.dtype for x in arrays], columns=columns, elements=columns, split=True)

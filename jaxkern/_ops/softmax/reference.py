@@ -1,4 +1,4 @@
-"""Softmax and cross-entropy in plain jnp, and the argument checks that every backend shares."""
+"""Softmax and a loss's statistics in plain jnp, and the argument checks that every backend shares."""
 
 import dataclasses
 import numbers
@@ -15,6 +15,7 @@ from jaxkern._core import checks, precision
 IGNORED, INVALID = -1, -2
 # Scales the terms of `Statistics.gaps`, so that their sum is finite even if each is the most negative float.
 GAP_SCALE = 2.0**-32
+_NO_WEIGHT = -1e4  # The exponential of this is zero in any dtype.
 
 
 def normalise(x: jax.Array, *, log: bool) -> jax.Array:
@@ -46,27 +47,41 @@ class Operands(NamedTuple):
 
 
 class Statistics(NamedTuple):
-    """What the loss needs to know of each row."""
+    """What the loss needs to know of each row. Those after `picked` are there if `Loss.asked` names them."""
 
     largest: Any
     total: Any  # The sum of exp(logit - largest).
     picked: Any  # The label's logit.
-    # Only for label smoothing. A plain sum of the logits would lose the gaps between them where all are huge.
+    # For label smoothing. A plain sum of the logits would lose the gaps between them where all are huge.
     gaps: Any = None  # The sum of (logit - largest) * GAP_SCALE.
     terms: Any = None  # How many classes that sum is over, for merging the parts of a row.
+    weighted: Any = None  # The sum of exp(logit - largest) * (logit - largest), for the entropy.
+
+    def entropy(self, labels: jax.Array | None = None) -> jax.Array | None:
+        """If `weighted` is there. A row whose label is ignored has zero."""
+        if self.weighted is None:
+            return None
+        entropy = jnp.log(self.total) - self.weighted / self.total
+        return entropy if labels is None else jnp.where(labels == IGNORED, 0, entropy)
+
+
+def finite_gaps(gaps: jax.Array) -> jax.Array:
+    """For multiplying by their own exponentials, which gives NaN at minus infinity."""
+    return jnp.maximum(gaps, _NO_WEIGHT)
 
 
 @dataclasses.dataclass(frozen=True)
 class Loss:
     """Cross-entropy's static settings. The logits get their bias, then `scale`, then `softcap`, then `clip`."""
 
-    label_smoothing: float
-    z_loss: float
+    label_smoothing: float = 0.0
+    z_loss: float = 0.0
     reuse_logits: bool = False
     softcap: float | None = None
     padding_from: int | None = None  # Columns from this one on hold zeros, and are no classes.
-    # Only `accelerate` sets these three.
+    asked: frozenset[str] = frozenset()  # Which of "gaps" and "weighted" the `Statistics` have.
     scale: float = 1.0  # Positive.
+    # Only `accelerate` sets these two.
     clip: float | None = None  # The largest magnitude. It does not go with a bias.
     clips_nan: bool = False  # Whether NaN becomes `-clip`.
 
@@ -78,21 +93,43 @@ class Loss:
             object.__setattr__(self, "softcap", checks.number("softcap", self.softcap, above=0))
         if self.label_smoothing > 1:
             raise ValueError(f"label_smoothing must be at most 1; got {self.label_smoothing:g}")
+        if self.label_smoothing:
+            object.__setattr__(self, "asked", self.asked | {"gaps"})
+
+    @classmethod
+    def tempered(
+        cls,
+        temperature: float = 1.0,
+        label_smoothing: float = 0.0,
+        z_loss: float = 0.0,
+        softcap: float | None = None,
+        return_entropy: bool = False,
+        reuse_logits: bool = False,
+    ) -> "Loss":
+        """From a public function's arguments. There the temperature divides what the soft cap gives."""
+        asked = frozenset({"weighted"} if checks.flag("return_entropy", return_entropy) else ())
+        loss = cls(label_smoothing, z_loss, reuse_logits, softcap, asked=asked)
+        scale = 1 / checks.number("temperature", temperature, above=0)
+        return dataclasses.replace(loss, scale=scale, softcap=loss.softcap and loss.softcap * scale)
 
     def statistics(self, operands: Operands) -> Statistics:
         labels, classes = operands.labels[..., None], lax.broadcast_to_rank(operands.classes, operands.logits.ndim)
         x, _ = self.preprocessed(jnp.where(labels == IGNORED, 0, operands.biased_logits()))
         real = self.without_padding(x, classes, -jnp.inf)
         largest = lax.stop_gradient(jnp.max(real, axis=-1, initial=jnp.finfo(x.dtype).min))
-        total = jnp.sum(jnp.exp(real - largest[..., None]), axis=-1)
-        picked = jnp.sum(jnp.where(labels == classes, x, 0), axis=-1)
-        if not self.label_smoothing:
-            return Statistics(largest, total, picked)
+        weights = jnp.exp(below := real - largest[..., None])
+        statistics = Statistics(
+            largest, jnp.sum(weights, axis=-1), jnp.sum(jnp.where(labels == classes, x, 0), axis=-1)
+        )
+        if "weighted" in self.asked:
+            statistics = statistics._replace(weighted=jnp.sum(weights * finite_gaps(below), axis=-1))
+        if "gaps" not in self.asked:
+            return statistics
         gaps, terms = (
             jnp.sum(self.without_padding(each, classes, 0.0), axis=-1)
             for each in ((x - largest[..., None]) * GAP_SCALE, jnp.ones_like(x))
         )
-        return Statistics(largest, total, picked, gaps, terms)
+        return statistics._replace(gaps=gaps, terms=terms)
 
     @property
     def preprocesses(self) -> bool:
@@ -135,11 +172,15 @@ class Loss:
         return jnp.where(labels == IGNORED, 0, loss * jnp.where(labels == INVALID, jnp.nan, 1.0))
 
 
-def checked(logits: Any, labels: Any, *, ignore_index: Any) -> Operands:
-    logits = checks.floats("logits", logits, min_rank=1)
+def checked_logits(name: str, logits: Any) -> jax.Array:
+    logits = checks.floats(name, logits, min_rank=1)
+    if not logits.shape[-1]:
+        raise ValueError(f"{name} must have at least one class; got shape {logits.shape}")
+    return logits
+
+
+def checked(logits: jax.Array, labels: Any, *, ignore_index: Any) -> Operands:
     width = logits.shape[-1]
-    if not width:
-        raise ValueError(f"logits must have at least one class; got shape {logits.shape}")
     labels = checked_labels(labels, width, ignore_index, beside=("logits", logits.shape))
     return Operands(logits, labels, classes=jnp.arange(width, dtype=jnp.int32))
 
@@ -163,19 +204,3 @@ def checked_labels(labels: Any, width: Any, ignore_index: Any, *, beside: tuple[
 
 def _last_class(width: Any, most: int) -> Any:
     return min(width - 1, most) if isinstance(width, int) else jnp.asarray(jax.core.min_dim(width - 1, most))
-
-
-def cross_entropy(
-    logits: ArrayLike,
-    labels: ArrayLike,
-    *,
-    ignore_index: int | None = -100,
-    label_smoothing: float = 0.0,
-    z_loss: float = 0.0,
-    softcap: float | None = None,
-    reuse_logits: bool = False,
-) -> jax.Array:
-    """`jaxkern.cross_entropy` in plain jnp. Here XLA places the gradient, so `reuse_logits` changes nothing."""
-    loss = Loss(label_smoothing=label_smoothing, z_loss=z_loss, softcap=softcap, reuse_logits=reuse_logits)
-    operands = checked(logits, labels, ignore_index=ignore_index)
-    return loss.from_statistics(operands, loss.statistics(operands))

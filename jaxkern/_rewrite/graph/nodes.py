@@ -197,9 +197,13 @@ def is_matmul(node: Node) -> bool:
     return node.name in MATMULS and not is_row_product(node)
 
 
+def is_part_of(node: Node, op: str) -> bool:
+    """For an op of ours that is not one node, such as attention."""
+    return node.name == "inside_op" and innermost(str(node.eqn.source_info.name_stack)) == op
+
+
 def is_attention(node: Node) -> bool:
-    """Whether it is part of a call of our attention, which is several equations."""
-    return node.name == "inside_op" and innermost(str(node.eqn.source_info.name_stack)) == attention.NAME
+    return is_part_of(node, attention.NAME)
 
 
 def names_algorithm(dot: Node) -> bool:

@@ -53,13 +53,14 @@ def upstream(results: Iterable[Value], within: Callable[[Value], object]) -> lis
     return [node for node in graphlib.TopologicalSorter(operands).static_order() if node in operands]
 
 
-def downstream(value: Value, through: Callable[[Node], object]) -> list[Node]:
+def downstream(value: Value | list[Value], through: Callable[[Node], object]) -> list[Node]:
     """Calls `through` on each user, in the program's order, and goes on to the users of those that it accepts.
 
     Returns the nodes at which it stopped.
     """
-    count, seen, stops, passed = itertools.count(), set(value.users), [], 0
-    pending = sorted((user.position, next(count), user) for user in value.users)
+    users = dict.fromkeys(user for each in (value if isinstance(value, list) else [value]) for user in each.users)
+    count, seen, stops, passed = itertools.count(), set(users), [], 0
+    pending = sorted((user.position, next(count), user) for user in users)
     while pending:
         *_, node = heapq.heappop(pending)
         if passed == MAX_NODES or not node.outputs or not through(node):

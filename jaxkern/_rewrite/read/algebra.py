@@ -6,7 +6,7 @@ the array, or one number for each of its rows. It keeps the rows in their order.
 
 import abc
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -40,21 +40,25 @@ X = Polynomial.of(Quantity("x", per_row=False))
 class RowAlgebra(abc.ABC):
     """Follows `x` through every node that a rule covers. `form` is the polynomial of `x` itself.
 
+    `others` are more arrays of its size to follow, with theirs.
+
     Attributes:
         known: The polynomial of each value that was reached, in the order of the program.
         roundings: For each of those, the casts to 16 bits that whole rows have been through on the way to it.
         failures: For each node that stopped it, why.
     """
 
-    def __init__(self, x: Value, form: Polynomial = X) -> None:
+    def __init__(self, x: Value, form: Polynomial = X, others: Mapping[Value, Polynomial] | None = None) -> None:
         self.x, self.width, self.rows = x, x.shape[-1], math.prod(x.shape[:-1])
-        self.known: dict[Value, Polynomial] = {x: form}
-        self.roundings: dict[Value, frozenset[Node]] = {x: frozenset()}
+        self.known: dict[Value, Polynomial] = {x: form, **(others or {})}
+        self.roundings: dict[Value, frozenset[Node]] = dict.fromkeys(self.known, frozenset())
         self.failures: dict[Node, str] = {}
         self.operands: dict[Quantity, Value] = {}  # Arrays from elsewhere in the program.
-        walks.downstream(x, self._learn)
+        walks.downstream(list(self.known), self._learn)
 
     def _learn(self, node: Node) -> bool:
+        if node.output in self.known:
+            return False
         try:
             result = self.rule(node)
             if len(result.terms) > _MAX_TERMS or not all(math.isfinite(c) for _, c in result.terms):
@@ -121,7 +125,7 @@ class RowAlgebra(abc.ABC):
         """As `y - y.astype(bfloat16)` does. Polynomials know no rounding, so theirs would cancel."""
         shared = dict(a.terms).keys() & dict(b.terms).keys()
         first, second = map(self.roundings.get, node.inputs)
-        return first != second and any(X.quantity in dict(monomial) for monomial in shared)
+        return first != second and any(_is_element(each) for monomial in shared for each, _ in monomial)
 
     def summed(self, node: Node) -> Polynomial:
         """For a node that sums along the rows."""
@@ -180,4 +184,10 @@ class RowAlgebra(abc.ABC):
 
     def leak(self, results: Sequence[Value]) -> str | None:
         """`walks.leak`, for the nodes between x and the results."""
-        return walks.leak(walks.upstream(results, lambda x: x in self.known and not self.known[x].equals(X)), results)
+        return walks.leak(
+            walks.upstream(results, lambda x: x in self.known and not _is_element(self.known[x].quantity)), results
+        )
+
+
+def _is_element(quantity: Any) -> bool:
+    return bool(quantity) and quantity.name == X.quantity.name

@@ -23,9 +23,13 @@ from jaxkern._rewrite.graph.nodes import (
     names_algorithm,
     slice_index,
 )
+from jaxkern._rewrite.read.adapters import Adapted
 
 type Axes = tuple[int, ...]
 type Change = Callable[[jax.Array, int], jax.Array]  # Of an array's columns, which lie along this axis.
+
+
+SAVED = "it is under a jax.checkpoint with a policy that saves matmuls, which the kernel would not store"
 
 
 class Operands[T](NamedTuple):
@@ -42,7 +46,8 @@ class Contraction:
         dot: A `dot_general`, or a `ragged_dot_general`.
         side: Which of its operands is the matrix.
         steps: The casts, reshapes, transposes, factors and sums after it, each with the columns' axes in its result.
-        addends: Terms as large as the result, such as an adapter's.
+        addends: Terms as large as the result.
+        adapted: The first of those, if it is a low-rank adapter's.
     """
 
     dot: Node
@@ -51,6 +56,7 @@ class Contraction:
     scale: float = 1.0
     bias: Value | None = None
     addends: tuple[Value, ...] = ()
+    adapted: Adapted | None = None
 
     @classmethod
     def of(cls, value: Value) -> "Contraction | None":
@@ -84,7 +90,10 @@ class Contraction:
             found = dataclasses.replace(self, scale=self.scale * factor)
         elif node.name == "add":
             term, along = walks.unbroadcast(other)
-            if along == tuple(axis for axis in axes if shape[axis] != 1) and not self.bias:
+            adapted = None if self.adapted else Adapted.summed_by(node)
+            if adapted and (adapted.dot, adapted.side) == (self.dot, self.side):
+                found = dataclasses.replace(self, addends=(other, *self.addends), adapted=adapted)
+            elif along == tuple(axis for axis in axes if shape[axis] != 1) and not self.bias:
                 found = dataclasses.replace(self, bias=term)
             else:
                 found = dataclasses.replace(self, addends=(*self.addends, other))
@@ -156,15 +165,19 @@ class Contraction:
         free = (axis for axis in range(len(self.matrix.shape)) if axis not in (*contracted, *batch, *groups))
         return contracted, batch, tuple(free)
 
-    def obstacle(self) -> str | None:
+    def obstacle(self, *, takes_adapter: bool = False) -> str | None:
         """Why an op that computes `x @ matrix + bias` cannot take it over, if it cannot."""
         dtype = self.x.dtype
         if self.group_sizes:
             return "its matmuls are calls of ragged_dot, and the fused matmul takes one matrix for all rows"
         if self.batch_axes:
             return "its matrices have a batch axis, such as experts, and the fused matmul takes one for all rows"
-        if self.addends:
-            return "a matmul has an added term, such as a LoRA adapter's; a model with merged adapters would be fused"
+        if self.adapted and not takes_adapter:
+            return "its matmul has an adapter"
+        if len(self.addends) > bool(self.adapted):
+            return "a matmul has an added term that is no `x @ a @ b` of its own input; add it outside the op"
+        if reason := self.adapted and self.adapted.obstacle():
+            return reason
         if self.scale != 1:
             return f"a matmul's result is scaled by {self.scale:g}; scale its matrix instead"
         if tuple(self._dimension_numbers[0][1 - self.side]) != (len(self.x.shape) - 1,) or self._moves_rows:
@@ -183,9 +196,7 @@ class Contraction:
 
     def saved(self, context: Context) -> str | None:
         """Why the matmul's result has to exist, if a checkpoint wants it."""
-        if checkpoints.saves(context.policies, self.dot.eqn):
-            return "it is under a jax.checkpoint with a policy that saves matmuls, which the kernel would not store"
-        return None
+        return SAVED if checkpoints.saves(context.policies, self.dot.eqn) else None
 
     @property
     def _moves_rows(self) -> bool:
@@ -286,13 +297,15 @@ class Part(NamedTuple):
 
 
 def _main_operand(node: Node) -> Value | None:
-    """The operand of a step that comes from the matmul. Of two matmuls in a sum, it is the one of more work."""
+    """The operand of a step that comes from the matmul. Of two matmuls in a sum, it is the adapted or larger one."""
     if is_view(node) or node.name == "transpose":
         return node.inputs[0]
     if node.name in ("mul", "div") and facts.number(node.inputs[1]) and node.inputs[0].shape == node.output.shape:
         return node.inputs[0]
     if node.name != "add" or facts.number(node.inputs[1]) is not None:
         return None
+    if adapted := Adapted.summed_by(node):
+        return adapted.main
 
     def work(x: Value) -> int:
         dot = walks.behind(x, lambda step: is_view(step) or step.name == "transpose" or walks.is_bias_add(step)).node

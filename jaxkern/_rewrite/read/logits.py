@@ -21,7 +21,9 @@ from jaxkern._rewrite.graph.nodes import (
     slice_index,
 )
 
-_PLAIN = Loss(label_smoothing=0, z_loss=0)
+DROPPED_ROWS = "rows that the loss drops are not multiplied"
+MOST_ROWS = 7 / 8  # If a slice keeps more, copying them out of a matmul's input costs about what the others do.
+_PLAIN = Loss()
 
 
 class LogitsPreprocessing(NamedTuple):
@@ -56,7 +58,7 @@ class LogitsPreprocessing(NamedTuple):
             return None
         if walks.unwidened(value) is not value:
             return self._replace(start=walks.unwidened(value))
-        if is_row_reshape(step) or _slices_rows(step) or (step.name == "stop_gradient" and not self.bias):
+        if is_row_reshape(step) or slices_rows(step) or (step.name == "stop_gradient" and not self.bias):
             return self._replace(start=step.inputs[0], steps=(*self.steps, step))
         if self.bias:
             return None
@@ -97,7 +99,7 @@ class LogitsPreprocessing(NamedTuple):
     def ends(self) -> list[Node]:
         """All the nodes that read the logits at the start, or anything made of them element by element."""
         return walks.downstream(
-            self.start, lambda node: node.name in ELEMENTWISE or is_reshape(node) or _slices_rows(node)
+            self.start, lambda node: node.name in ELEMENTWISE or is_reshape(node) or slices_rows(node)
         )
 
     def keeps_same_rows(self, other: "LogitsPreprocessing") -> bool:
@@ -175,7 +177,7 @@ def _clipped(value: Value) -> tuple[Value, float, bool] | None:
     return x, bound, bool(select)
 
 
-def _slices_rows(node: Node) -> bool:
+def slices_rows(node: Node) -> bool:
     """As `logits[:, :-1]` does."""
     is_slice = node.name == "slice" and set(node.params["strides"] or [1]) == {1}
     return is_slice and node.output.size > 0 and node.inputs[0].shape[-1] == node.output.shape[-1]

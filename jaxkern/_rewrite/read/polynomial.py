@@ -50,6 +50,11 @@ class Polynomial:
         return {quantity for monomial, _ in self.terms for quantity, _ in monomial}
 
     @property
+    def is_polynomial(self) -> bool:
+        """Whether it divides by no quantity."""
+        return all(exponent > 0 for monomial, _ in self.terms for _, exponent in monomial)
+
+    @property
     def constant_term(self) -> float:
         return dict(self.terms).get(frozenset(), 0.0)
 

@@ -22,10 +22,8 @@ from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_cast
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import contraction
-from jaxkern._rewrite.read.logits import LogitsPreprocessing
+from jaxkern._rewrite.read.logits import DROPPED_ROWS, MOST_ROWS, LogitsPreprocessing
 from jaxkern._rewrite.rules.rule import PLACED, Phase, Refusal, Rule, changes
-
-_MOST_ROWS = 7 / 8  # If a slice keeps more, copying them out of x costs about what the others do.
 
 
 class Match(NamedTuple):
@@ -64,7 +62,7 @@ def build(found: Match) -> Replacement:
     (node, before, head, argmaxes, returns_logits), count = found, found.head.columns
     options = Options(before.loss, head.transposed, argmax=bool(argmaxes), returns_logits=returns_logits)
     drops_rows = (
-        before.kept_share <= _MOST_ROWS and not returns_logits and all(map(before.keeps_same_rows, argmaxes.values()))
+        before.kept_share <= MOST_ROWS and not returns_logits and all(map(before.keeps_same_rows, argmaxes.values()))
     )
     table, lookups = _tied(head)
 
@@ -86,7 +84,7 @@ def build(found: Match) -> Replacement:
 
     made = before.changes(node.call.kernel.loss)
     made += [f"vocabulary of {count} padded to {count + dot.padding(count)}"] * bool(dot.padding(count))
-    made += ["rows that the loss drops are not multiplied"] * drops_rows
+    made += [DROPPED_ROWS] * drops_rows
     made += ["logits stored only if the step reads them"] * returns_logits
     made += ["tied table's two gradients added without a pass of their own"] * (table is not head.matrix)
     read = jax.tree.leaves(node.results._replace(terms=None))  # Only the plain loss's own merge needs that.

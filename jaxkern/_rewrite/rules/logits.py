@@ -11,12 +11,13 @@ import jax.numpy as jnp
 
 from jaxkern._core import dot
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
+from jaxkern._ops.softmax.pair_kernels import PairedSums
 from jaxkern._ops.softmax.reference import Loss, Operands, Statistics
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Node
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import contraction
-from jaxkern._rewrite.read.logits import LogitsPreprocessing
+from jaxkern._rewrite.read.logits import MOST_ROWS, LogitsPreprocessing
 from jaxkern._rewrite.rules.rule import Phase, Rule, changes, kernel
 
 
@@ -45,11 +46,15 @@ def build(found: Match) -> Replacement:
     width = before.start.shape[-1]
     columns = width + (dot.padding(width) if head else 0)
 
+    # Otherwise the dropped rows cost the kernel less than a copy would. `kept_rows` moves a slice before a matmul.
+    is_paired = any(end.op(PairedSums) for end in before.ends())
+    is_moved = not head and before.kept_share <= MOST_ROWS and before.start.made_by("dot_general")
+    copies = before.kept_share <= 0.5 or is_paired or (is_moved and loss.reuse_logits)
+
     def statistics(source: jax.Array, bias: jax.Array | None, labels: jax.Array) -> Statistics:
         source, bias = before.entering((source, jax.tree.map(jnp.ravel, bias)))
         if head:
             source, bias = head.evaluate(source, dot.padded), jax.tree.map(lambda b: dot.padded(b, 0), bias)  # type: ignore[arg-type]
-        copies = before.kept_share <= 0.5  # Otherwise the dropped rows cost the kernel less than a copy would.
         source, labels = (before.for_kept_rows(source), labels) if copies else (source, before.for_all_rows(labels))
         operands = Operands(source, labels, jnp.arange(columns, dtype=jnp.int32), bias)
         results = kernel(CrossEntropy(loss), "cross_entropy", operands, node.call.backend)

@@ -5,8 +5,8 @@ from jaxkern._rewrite.graph import sources, walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import CURVES, ELEMENTWISE, LAYOUTS, Node, Value, is_matmul, is_row_product, is_view
 from jaxkern._rewrite.read import pointwise
+from jaxkern._rewrite.read.losses import is_logsumexp
 from jaxkern._rewrite.rules import ragged_blocks
-from jaxkern._rewrite.rules.loss import is_logsumexp
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule
 
 _NONLINEAR = CURVES | {"max", "min", "abs", "clamp", "exp", "expm1", "log1p", "sin", "square", "integer_pow", "pow"}

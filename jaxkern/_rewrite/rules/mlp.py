@@ -2,12 +2,13 @@
 
 import functools
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 
 from jaxkern._core.partition import device_count
+from jaxkern._ops.lora import reference as lora
 from jaxkern._ops.mlp.kernels import Mlp
 from jaxkern._ops.mlp.reference import Operands as MlpOperands
 from jaxkern._ops.mlp.reference import Options
@@ -16,6 +17,7 @@ from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import MATMULS, Mismatch, Node, Value, is_matmul, is_reshape
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import activations
+from jaxkern._rewrite.read.adapters import Adapted, Parameters
 from jaxkern._rewrite.read.contraction import Contraction, Operands, Part
 from jaxkern._rewrite.rules import misses
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule, kernel
@@ -27,13 +29,17 @@ class Match(NamedTuple):
     activation: str
     parts: list[Part]  # The activated one, and any other factor.
     down: Contraction
+    adapted: Adapted | None  # The last matmul with its adapter.
 
 
 def match(graph: Graph, node: Node) -> Match | Refusal | None:
     refusal, part_of = None, functools.cache(_part)
-    for down in (Contraction(node, side) for side in (1, 0) if is_matmul(node)):
+    adapted = Adapted.around(node)
+    if adapted and adapted.dot is not node:
+        return None
+    for down in (Contraction(node, side) for side in ([adapted.side] if adapted else (1, 0)) if is_matmul(node)):
         hidden = down.x
-        if node is not next(filter(is_matmul, hidden.users)):
+        if not adapted and node is not next(filter(is_matmul, hidden.users)):
             continue
         try:
             found = activations.activated(hidden, part_of)
@@ -41,9 +47,10 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
             refusal = refusal or _unread(down, str(mismatch))
             continue
         parts: list[Part] = list(filter(None, map(part_of, found.inputs)))
-        if reason := _obstacle(graph, parts, down) or _leak(found, parts, down):
+        obstacle = _obstacle(graph, parts, down) or (adapted and adapted.obstacle())
+        if reason := obstacle or _leak(found, parts, down, adapted):
             return Refusal(_name(len(parts)), reason, hidden.size)
-        return Match(found.activation, parts, down)
+        return Match(found.activation, parts, down, adapted)
     return refusal
 
 
@@ -55,18 +62,46 @@ def drawback(found: Match) -> str | None:
 
 
 def build(found: Match) -> Replacement:
-    (activation, parts, down), name = found, _name(len(found.parts))
-    options = Options(activation, parts[0].of.transposed, down.transposed)
+    (activation, parts, down, adapted), name = found, _name(len(found.parts))
+    options = Options(
+        activation, parts[0].of.transposed, lora.Options(down.transposed, bool(adapted and adapted.is_wide))
+    )
     op = Mlp(options, down.x.sharding if down.x.shape[:-1] == parts[0].of.x.shape[:-1] else None)
 
-    def mlp(x: jax.Array, firsts: list[Operands[jax.Array]], last: Operands[jax.Array]) -> jax.Array:
-        flat = (part.of.flattened(each, part.cut) for part, each in zip(parts, firsts, strict=True))
-        _, matrices, biases = zip(*flat, strict=True)
-        y = kernel(op, name, MlpOperands(x, matrices, biases, down.flattened(last).matrix))
+    def mlp(x: jax.Array, firsts: list[Any], last: Operands[jax.Array], own: Any, terms: list[jax.Array]) -> jax.Array:
+        rows = x.shape[:-1]
+        matrices, biases, adapters = zip(
+            *(_flat(part, *each) for part, each in zip(parts, firsts, strict=True)), strict=True
+        )
+        adapter, bias = adapted.adapter(own) if adapted else (None, None)
+        if adapter and adapter.keep is not None:
+            adapter = adapter._replace(keep=adapter.keep.reshape(*rows, -1))
+        operands = MlpOperands(x, matrices, biases, down.flattened(last).matrix, adapters, adapter)
+        y = kernel(op, name, operands)
+        if adapted:
+            return adapted.finished(y, bias, terms)
         return y if down.side else jnp.moveaxis(y, -1, 0)
 
-    *firsts, last = (each.operands._replace(x=None) for each in (*(part.of for part in parts), down))  # type: ignore[arg-type]
-    return Replacement([down.result], mlp, (parts[0].of.x, firsts, last), op=name)
+    def inputs(each: Contraction, adapted: Adapted | None) -> tuple[Operands[Value], Parameters[Value] | None]:
+        return each.operands._replace(x=None), adapted.parameters if adapted else None  # type: ignore[arg-type]
+
+    firsts = [inputs(part.of, part.of.adapted) for part in parts]
+    terms = [term.value for term in adapted.terms] if adapted else []
+    result = adapted.add.output if adapted else down.result
+    return Replacement([result], mlp, (parts[0].of.x, firsts, *inputs(down, adapted), terms), op=name)
+
+
+def _flat(
+    part: Part, arrays: Operands[jax.Array], own: Parameters[jax.Array]
+) -> tuple[jax.Array, jax.Array | None, lora.Adapter | None]:
+    """The matrix, the bias and the adapter of these columns."""
+    _, matrix, bias = part.of.flattened(arrays, part.cut)
+    if not part.of.adapted:
+        return matrix, bias, None
+    adapter, added = part.of.adapted.adapter(own)
+    if added is not None:
+        bias = part.cut(added, 0) + (0 if bias is None else bias)
+    return matrix, bias, adapter._replace(b=part.cut(adapter.b, 1))
 
 
 def _name(inputs: int) -> str:
@@ -93,7 +128,7 @@ def _unread(down: Contraction, why: str) -> Refusal | None:
 
 def _obstacle(graph: Graph, parts: list[Part], down: Contraction) -> str | None:
     first, last = parts[0].of, parts[-1].of
-    obstacle = first.obstacle() or last.obstacle() or down.obstacle()
+    obstacle = first.obstacle(takes_adapter=True) or last.obstacle(takes_adapter=True) or down.obstacle()
     if reason := obstacle or first.saved(graph.context) or last.saved(graph.context):
         return reason
     if not walks.same(first.x, last.x) or first.transposed != last.transposed:
@@ -103,12 +138,14 @@ def _obstacle(graph: Graph, parts: list[Part], down: Contraction) -> str | None:
     return None
 
 
-def _leak(found: activations.Activated, parts: list[Part], down: Contraction) -> str | None:
+def _leak(found: activations.Activated, parts: list[Part], down: Contraction, adapted: Adapted | None) -> str | None:
     nodes = [*found.nodes, *(node for part in parts for node in part.of.nodes)]
     results = {part.of.result for part in parts}
     nodes += (node for x in found.inputs for node in walks.chain(x, lambda node: results.isdisjoint(node.outputs)))
     if down.dot.inputs[down.side].node in nodes:
         return "the hidden layer is also used as the last matrix"
+    if adapted:
+        return walks.leak([*nodes, *adapted.input_steps, *adapted.nodes], [adapted.add.output])
     return walks.leak([*nodes, down.dot], [down.result])
 
 

@@ -6,19 +6,23 @@ from jaxkern._rewrite.rules import (
     attention,
     cudnn_attention,
     gate,
+    kept_rows,
     linear_loss,
     logits,
+    lora,
     loss,
     misses,
     mlp,
     modulation,
     norm,
     norm_rope,
+    paired_logits,
     ragged_blocks,
     recompute_activation,
     residual,
     rope,
     separate_matmuls,
+    shared_entropy,
     skip_connection,
     split_matmul,
     stacked_gradients,
@@ -32,6 +36,7 @@ RULES: tuple[Rule[Any], ...] = (
     norm.RULE,
     loss.RULE,
     mlp.RULE,
+    lora.RULE,  # It takes the adapters that are in no fused MLP.
     split_matmul.RULE,  # It pays where a part feeds a kernel, such as a head norm.
     rope.RULE,  # It pays after a head norm, or on a matmul's own result.
     modulation.RULE,
@@ -39,8 +44,11 @@ RULES: tuple[Rule[Any], ...] = (
     gate.RULE,  # It is on the branch that a residual add takes.
     norm_rope.RULE,  # It takes a norm that has no residual add.
     skip_connection.RULE,  # It is for the norms that are still plain.
-    linear_loss.RULE,
+    shared_entropy.RULE,
+    linear_loss.RULE,  # It takes logits that one loss reads.
+    paired_logits.RULE,
     logits.RULE,  # It is for the losses whose matmul stays.
+    kept_rows.RULE,  # It takes the slices that those two leave directly on a matmul.
     misses.VOCABULARY,  # It passes over a softmax that is attention's.
     misses.RAGGED_DOT,
     misses.ADAM,

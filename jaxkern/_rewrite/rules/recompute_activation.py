@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax
 
+from jaxkern._ops.lora import kernels as lora
 from jaxkern._rewrite.graph import evaluate, walks
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.nodes import CURVES, ELEMENTWISE, Node, Value, is_reshape
+from jaxkern._rewrite.graph.nodes import CURVES, ELEMENTWISE, Node, Value, is_part_of, is_reshape
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.rules.rule import Phase, Rule, changes
 
@@ -20,7 +21,7 @@ class Match(NamedTuple):
 
 
 def match(graph: Graph, dot: Node) -> Match | None:
-    if graph.context.policies:  # A second checkpoint would only cost another pass.
+    if graph.context.policies or not _is_matmul(dot):  # A second checkpoint would only cost another pass.
         return None
     for result in (walks.behind(x, _moves) for x in dot.inputs):
         nodes = _region(result)
@@ -48,7 +49,11 @@ def _moves(node: Node) -> bool:
 
 def _is_matmuls(value: Value) -> bool:
     source = walks.behind(value, lambda node: _moves(node) or walks.is_bias_add(node))
-    return bool(source.made_by("dot_general", "conv_general_dilated"))
+    return bool(source.node and _is_matmul(source.node))
+
+
+def _is_matmul(node: Node) -> bool:
+    return node.name in ("dot_general", "conv_general_dilated") or is_part_of(node, lora.NAME)
 
 
 def _region(result: Value) -> list[Node]:
@@ -66,4 +71,4 @@ def _region(result: Value) -> list[Node]:
     return list(reversed(private))
 
 
-RULE: Rule[Match] = Rule("recompute_activation", Phase.TUNE, ("dot_general",), match, build)
+RULE: Rule[Match] = Rule("recompute_activation", Phase.TUNE, ("dot_general", "inside_op"), match, build)

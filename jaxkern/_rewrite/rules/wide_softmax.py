@@ -1,6 +1,6 @@
 """Gives a log-softmax that stays off the kernels their arithmetic: 16-bit logits in, then float32, then one rounding.
 
-DPO and GRPO subtract the log-probabilities of two copies of a model. If one copy's also feed an entropy, only the other
+DPO and GRPO subtract the log-probabilities of two copies of a model. If one copy's are also returned, only the other
 gets a kernel. Were this copy still rounded at every step, equal weights would not give equal log-probabilities.
 """
 
@@ -15,8 +15,8 @@ from jaxkern._rewrite.graph import evaluate, walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Node, Value, is_cast
 from jaxkern._rewrite.graph.replacement import Replacement
+from jaxkern._rewrite.read import losses, statistics
 from jaxkern._rewrite.read.logits import LogitsPreprocessing
-from jaxkern._rewrite.rules import loss
 from jaxkern._rewrite.rules.rule import Phase, Rule, changes
 
 
@@ -28,12 +28,12 @@ class Match(NamedTuple):
 
 
 def match(graph: Graph, node: Node) -> Match | None:
-    if not graph.changed or "cross_entropy" in graph.context.skip or not (logits := loss.logits_of(node)):
+    if not graph.changed or "cross_entropy" in graph.context.skip or not (logits := losses.logits_of(node)):
         return None
     if (before := LogitsPreprocessing.to(logits)).start.dtype.itemsize != 2:
         return None
-    known = loss.LossAlgebra(logits).known
-    normalised = [value for value, form in known.items() if loss.LOGSUMEXP in form.quantities]
+    known = losses.LossAlgebra(logits).known
+    normalised = [value for value, form in known.items() if statistics.named(form, statistics.LOGSUMEXP)]
     results = [v for v in normalised if any(not set(user.outputs[:1]) & set(normalised) for user in v.users)]
     is_changed = (before.loss.preprocesses or before.bias) and walks.unwidened(logits).dtype.itemsize == 2
     in_16_bits = is_changed or any(value.dtype.itemsize == 2 for value in normalised)
@@ -63,7 +63,7 @@ def _in_float32(node: Node, *arrays: jax.Array) -> list[jax.Array]:
     wide = [jnp.float32(x) if jnp.issubdtype(jnp.result_type(x), jnp.floating) else x for x in arrays]
     if is_cast(node):
         return wide
-    if loss.is_logsumexp(node):
+    if losses.is_logsumexp(node):
         return [jax.nn.logsumexp(wide[0], axis=-1).reshape(node.output.shape)]
     result_type = {key: jnp.float32 for key in ("preferred_element_type", "out_dtype") if node.params.get(key)}
     return evaluate.rebind(node, wide, node.params | result_type)

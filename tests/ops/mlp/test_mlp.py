@@ -8,9 +8,11 @@ import numpy as np
 import pytest
 
 import jaxkern as jk
+from jaxkern._core.dot import Term
 from jaxkern._engines.products.plan import Plan
 from jaxkern._gpu import card
-from jaxkern._ops.mlp.kernels import Forward, Mlp
+from jaxkern._ops.lora import reference as lora
+from jaxkern._ops.mlp.kernels import Forward, ForwardOperands, Mlp
 from jaxkern._ops.mlp.reference import Operands, Options
 from tests import support
 from tests.support import ACTIVATION_ORACLES, BF16, F16, F32, assert_close, assert_matches_oracle, normal
@@ -83,7 +85,7 @@ def test_many_tiles_on_each_plan(gated, shape):
 def test_other_plans_are_free_of_races(plan):
     x, gate, up, _ = (jnp.asarray(each, BF16) for each in arguments(True, 400, 136, 136))
     forward = Forward(Options("silu"), saves_slopes=True, plan=plan)
-    operands = Operands(x, (gate, up), (None, None), None)
+    operands = ForwardOperands(Term(x, (gate, up)), (None, None))
     assert_close(forward("interpret", operands), forward.reference(operands))
 
 
@@ -93,7 +95,9 @@ def test_transposed_matrices_give_the_same(kernel):
 
     def transposed(x, gate, up, down):
         operands = Operands(x, (gate.T, up.T), (None, None), down.T)
-        return Mlp(Options("silu", transposed=True, down_transposed=True)).apply("gated_mlp", operands, None)
+        return Mlp(Options("silu", transposed=True, down=lora.Options(transposed=True))).apply(
+            "gated_mlp", operands, None
+        )
 
     assert_matches_oracle(transposed, support.gated_mlp_oracle, x, gate, up, down, products=True)
 

@@ -150,7 +150,7 @@ X, LABELS = jnp.ones((2, 8)), jnp.zeros(2, int)
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: jk.cross_entropy(X, jnp.zeros(2)), TypeError, "labels must be integers, one class a row; got float32"),
+        (lambda: jk.cross_entropy(X, jnp.zeros(2)), TypeError, "one class a row, or probabilities .* got float32"),
         (
             lambda: jk.cross_entropy(X, LABELS[:, None]),
             ValueError,

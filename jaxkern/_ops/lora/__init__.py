@@ -1,0 +1,1 @@
+"""Matmuls with low-rank adapters. Only `accelerate` calls them."""

@@ -1,0 +1,143 @@
+"""An adapted matmul as one contraction over its width and its rank, in the forward pass and for x's cotangent."""
+
+import dataclasses
+import functools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._core import dot, partition
+from jaxkern._core.backend import Backend
+from jaxkern._core.dot import Term
+from jaxkern._core.op import Composite, Kernel
+from jaxkern._core.signature import Signature
+from jaxkern._engines.products import plan
+from jaxkern._engines.products.kernel import Inputs, Outputs, map_product
+from jaxkern._gpu.boxes import BOX
+from jaxkern._gpu.card import Target
+from jaxkern._ops.lora import plans, thin
+from jaxkern._ops.lora.reference import Operands, Options
+
+NAME = "lora"
+
+
+@dataclasses.dataclass(frozen=True)
+class Lora(Composite):
+    """Returns one result for each matrix."""
+
+    options: Options
+
+    def signature_for(self, operands: Operands) -> Signature:
+        columns = [f"Columns{i}" for i in range(len(operands.matrices))]
+        matrices = tuple(f"{each} In" if self.options.transposed else f"In {each}" for each in columns)
+        adapters = tuple(adapter.axes("In", each) for adapter, each in zip(operands.adapters, columns, strict=True))
+        return Signature(Operands("*rows In", matrices, adapters), tuple(f"*rows {each}" for each in columns))
+
+    def obstacle(self, operands: Operands) -> str | None:
+        dtype = operands.x.dtype
+        return None if dtype.itemsize == 2 else f"it is fused in bfloat16 and float16, and the matmul is of {dtype}"
+
+    def drawback(self, operands: Operands) -> str | None:
+        if partition.device_count(operands) > 1:
+            return "XLA may split the matmul's sum over devices; inside jax.shard_map it is fused"
+        return plan.too_few_rows(math.prod(operands.x.shape[:-1]), max(each.size for each in operands.matrices))
+
+    def reference(self, operands: Operands) -> tuple[jax.Array, ...]:
+        return tuple(map(functools.partial(self.options.reference, operands.x), *operands[1:]))
+
+    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
+        (x, matrices, _), adapters = operands, thin.cast(operands.adapters, operands.x.dtype)
+        reduced, kernel = thin.reduced(x, adapters), Matmuls(self.options, counted_by_explain=True)
+        xs = dot.aliases(x, len(matrices))
+        results = tuple(
+            kernel.summed(backend, Term(x, (matrix,)), thin.term([adapter], [own], transposed=self.options.transposed))
+            for x, matrix, adapter, own in zip(xs, matrices, adapters, reduced, strict=True)
+        )
+        reads_x = differentiated and (any(differentiated.matrices) or thin.reads_input(differentiated.adapters))
+        return results, (Operands(x if reads_x else None, matrices, adapters), reduced)
+
+    def backward(self, backend: Backend, saved: Any, cotangents: Any, dtypes: Operands) -> Operands:
+        ((x, matrices, adapters), reduced), transposed = saved, self.options.transposed
+        dys = [None if dy is None else dy.astype(dtypes.x) for dy in cotangents]
+        own = thin.cotangents(x, adapters, reduced, dys, transposed=not transposed)
+        of_matrix = functools.partial(dot.matrix_cotangent, transposed=transposed, dtype=dtypes.x)
+        pairs = zip(dot.aliases(x, len(dys)), dys, strict=True)
+        return Operands(
+            x=input_cotangent(backend, dys, matrices, own, transposed=transposed),
+            matrices=tuple(None if x is None or dy is None else of_matrix(x, dy) for x, dy in pairs),
+            adapters=own.adapters,
+        )
+
+
+def input_cotangent(
+    backend: Backend, dys: thin.Arrays, matrices: Sequence[jax.Array], own: thin.Cotangents, *, transposed: bool
+) -> jax.Array:
+    """Of the array that these matrices and their adapters read."""
+    terms = [Term(dy, (matrix,)) for dy, matrix in zip(dys, matrices, strict=True) if dy is not None]
+    kernel = Matmuls(Options(not transposed))
+    dx = kernel.summed(backend, *terms, own.term) if own.term else kernel.one_by_one(terms)
+    return dx if own.masked is None else dx + own.masked
+
+
+@dataclasses.dataclass(frozen=True)
+class Matmuls(Kernel):
+    """The sum of a tuple of `Term`s, of one matrix each. The last is the adapters'."""
+
+    options: Options
+    counted_by_explain: bool = False  # type: ignore[misc]
+
+    def summed(self, backend: Backend, *terms: Term | None) -> jax.Array:
+        """On several devices a term's sum may be split, which XLA then has to see."""
+        given = tuple(filter(None, terms))
+        is_plain = len(given) == 1 or partition.device_count(given) > 1
+        return self.one_by_one(given) if is_plain else self(backend, given)
+
+    def signature_for(self, terms: tuple[Term, ...]) -> Signature:
+        matrix = "columns In{}" if self.options.transposed else "In{} columns"
+        return Signature(tuple(Term(f"*rows In{i}", matrix.format(i)) for i in range(len(terms))), "*rows columns")
+
+    def reference(self, terms: tuple[Term, ...]) -> jax.Array:
+        (x, (matrix,)), *others = terms
+        return self.options.sum(x, matrix, *dot.sums(others, transposed=self.options.transposed))
+
+    def one_by_one(self, terms: Sequence[Term]) -> jax.Array:
+        """cuBLAS adds each matmul to the sum so far."""
+        if self.options.wide and len(terms) > 1:
+            return self.reference(tuple(terms))
+        results = (dot.project(x, matrix, transposed=self.options.transposed) for x, (matrix,) in terms)
+        return functools.reduce(lambda total, y: y + total, results)  # XLA looks for the matmul on the left.
+
+    def launch(self, target: Target, terms: tuple[Term, ...]) -> jax.Array:
+        (x, matrices), transposed = terms[0], self.options.transposed
+        rows, width, columns = math.prod(x.shape[:-1]), x.shape[-1], matrices[0].shape[int(not transposed)]
+        if self.options.wide:
+            return self.one_by_one(terms)
+        drawbacks = (plan.drawback(rows, each.x.shape[-1], columns, max_width=plans.MAX_WIDTH) for each in terms[:-1])
+        if target.card.compute_capability == "9.0" and (target.interpret or not any(drawbacks)):
+            return map_product(
+                lambda products, *_: Outputs(products[0]),
+                x,
+                matrices,
+                Inputs(),
+                added=terms[1:],
+                transposed=transposed,
+                plan=self.plan or plans.matmuls(width, columns),
+                target=target,
+                name="lora",
+            ).elements
+        if plans.pays_to_join(rows, width, columns):
+            return self.one_by_one([self._joined(terms[0], terms[-1]), *terms[1:-1]])
+        return self.one_by_one(terms)
+
+    def _joined(self, first: Term, second: Term) -> Term:
+        """One term over both widths, and over zeros up to a whole box, so that rows stay aligned for TMA."""
+
+        def joined(a: jax.Array, b: jax.Array, axis: int) -> jax.Array:
+            padding = [(0, -(a.shape[axis] + b.shape[axis]) % BOX * (i == axis)) for i in range(b.ndim)]
+            return jnp.concatenate([a, jnp.pad(b, padding)], axis)
+
+        matrix = joined(first.matrices[0], second.matrices[0], int(self.options.transposed))
+        return Term(joined(first.x, second.x, first.x.ndim - 1), (matrix,))
