@@ -23,7 +23,8 @@ from benchmarks.case import OURS, both_passes, installed, random, to_torch
 
 TURNS = 2  # For each contender, after a short one to warm up.
 _TOLERANCE = 3e-2  # Against stock JAX, for both round to bfloat16.
-_LOSS, _STOCK = "linear_cross_entropy", "stock JAX"
+_LOSS, _LORA, _STOCK = "linear_cross_entropy", "gated_mlp with adapters", "stock JAX"
+_RANK = 16
 
 
 @dataclasses.dataclass(frozen=True)
@@ -42,8 +43,8 @@ class Job:
     def label(self) -> str:
         return f"{self.rows} x {self.width} x {self.columns}" + f", chunks of {self.chunk_size}" * self.alone
 
-    def inputs(self) -> tuple[list[jax.Array], jax.Array]:
-        """The arrays to differentiate by, and the labels or the result's cotangent."""
+    def inputs(self) -> tuple[list[jax.Array], Any]:
+        """The arrays to differentiate by, and the labels, or the result's cotangent and any frozen matrices."""
 
         def matrix(seed: int, *shape: int) -> jax.Array:
             return random(seed, shape, jnp.bfloat16) * shape[0] ** -0.5
@@ -53,6 +54,10 @@ class Job:
         if self.op == _LOSS:
             return [x, up], jnp.asarray(np.random.default_rng(0).integers(0, self.columns, self.rows, np.int32))
         down = matrix(3, self.columns, self.width)
+        if self.op == _LORA:
+            frozen = [matrix(4, *up.shape), up, down]
+            shapes = (each for w in frozen for each in [(len(w), _RANK), (_RANK, w.shape[1])])
+            return [x, *(matrix(seed, *shape) for seed, shape in enumerate(shapes, 5))], (dy, frozen)
         if self.op == "gated_mlp":
             return [x, matrix(4, *up.shape), up, down], dy
         return [x, up, down, matrix(4, self.columns), matrix(5, self.width)], dy
@@ -66,6 +71,9 @@ JOBS = [
     Job("gated_mlp", 8192, 1024, 3072),
     Job("gated_mlp", 8192, 2048, 8192),
     Job("gated_mlp", 8192, 4096, 14336),
+    Job(_LORA, 8192, 1024, 3072),
+    Job(_LORA, 8192, 2048, 8192),
+    Job(_LORA, 8192, 4096, 14336),
     Job("mlp", 65536, 256, 1024),
     Job("mlp", 16384, 768, 3072),
     Job("mlp", 8192, 2048, 8192),
@@ -93,12 +101,30 @@ def in_jax(job: Job) -> dict[str, Callable[..., Any]]:
     def of_loss(f: Any) -> Any:
         return lambda arrays, labels: jax.tree.leaves(jax.value_and_grad(f, (0, 1))(*arrays, labels))
 
+    def of_adapted(f: Any) -> Any:
+        return lambda arrays, given: both_passes(functools.partial(f, given[1]))(arrays, [given[0]])
+
+    if job.op == _LORA:
+        return {
+            OURS: of_adapted(jk.accelerate(functools.partial(_adapted, False))),
+            _STOCK: of_adapted(functools.partial(_adapted, True)),
+        }
     if job.op != _LOSS:
         return {OURS: of_mlp(getattr(jk, job.op)), _STOCK: of_mlp(gated if job.op == "gated_mlp" else plain)}
     ours = functools.partial(jk.linear_cross_entropy, reduction="mean")
     chunked = functools.partial(ours, chunk_size=job.chunk_size)
     ways = {OURS: ours, f"chunks of {job.chunk_size}": chunked, "cuBLAS and cross_entropy": composed, _STOCK: stock}
     return {name: of_loss(f) for name, f in ({OURS: chunked} if job.alone else ways).items()}
+
+
+def _adapted(recomputes: bool, frozen: Any, x: Any, *adapters: Any) -> jax.Array:
+    def linear(i: int, x: Any) -> jax.Array:
+        return x @ frozen[i] + 2 * (x @ adapters[2 * i] @ adapters[2 * i + 1])
+
+    def hidden(gate: Any, up: Any) -> jax.Array:
+        return jax.nn.silu(gate) * up
+
+    return linear(2, (jax.checkpoint(hidden) if recomputes else hidden)(linear(0, x), linear(1, x)))
 
 
 def in_torch(job: Job) -> dict[str, Callable[..., Any]]:
@@ -239,17 +265,21 @@ def judged(results: dict[str, Any]) -> dict[str, Any]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.products", description=__doc__)
-    parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "products.json")
+    parser.add_argument("--lora", action="store_true", help="time frozen MLPs with adapters instead")
+    parser.add_argument("--json", type=pathlib.Path, help="default: benchmarks/results/products.json, or lora.json")
     args = parser.parse_args()
     harness.require_gpu()
-    tasks = [(job, "JAX") for job in JOBS] + [(job, "PyTorch") for job in JOBS if installed("torch") and not job.alone]
+    jobs = [job for job in JOBS if (job.op == _LORA) == args.lora]
+    tasks = [(job, "JAX") for job in jobs] + [
+        (job, "PyTorch") for job in jobs if installed("torch") and not job.alone and job.op != _LORA
+    ]
     found: dict[Job, Any] = {}
     run: saved.Run = harness.machine() | {"ops": {}}
     for (job, framework), results in zip(tasks, harness.in_turns(prepare, tasks), strict=True):
         named = {OURS if framework == "JAX" else framework: results} if "error" in results else results
         found[job] = found.get(job, {}) | named
         run["ops"].setdefault(job.op, {})[job.label] = judged(found[job])
-        saved.save(args.json, run)
+        saved.save(args.json or saved.RESULTS / f"{'lora' if args.lora else 'products'}.json", run)
     print(report.machine(run), report.product_tables(run), sep="\n\n")
 
 

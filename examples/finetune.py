@@ -24,7 +24,7 @@ from examples import llama_nnx, pretrained
 from jaxkern import optim
 
 # A run goes on only with the same values of these, the same model and the same text.
-SETTINGS = ("batch", "accumulate", "context", "learning_rate")
+SETTINGS = ("batch", "accumulate", "context", "learning_rate", "lora")
 
 
 def create_optimizer(model: nnx.Module, args: argparse.Namespace) -> nnx.Optimizer:
@@ -32,7 +32,7 @@ def create_optimizer(model: nnx.Module, args: argparse.Namespace) -> nnx.Optimiz
     library, kind = (optax, nnx.Optimizer) if args.stock else (optim, jaxkern.nnx.Optimizer)  # Changed.
     adamw = library.adamw(optax.linear_schedule(args.learning_rate / 10, args.learning_rate, 10), b2=0.95)
     tx = library.MultiSteps(library.chain(optax.clip_by_global_norm(1.0), adamw), args.accumulate)
-    return kind(model, tx, wrt=nnx.Param)
+    return kind(model, tx, wrt=nnx.LoRAParam if args.lora else nnx.Param)
 
 
 @nnx.jit(static_argnums=3, donate_argnums=(0, 1))  # Donation lets the optimizer work in place.
@@ -41,7 +41,8 @@ def microbatch(model: Any, optimizer: nnx.Optimizer, windows: jax.Array, stock: 
         logits = model(windows[:, :-1]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
-    loss, grads = nnx.value_and_grad(loss_fn if stock else jk.accelerate(loss_fn))(model)  # Changed.
+    differentiated = loss_fn if stock else jk.accelerate(loss_fn)  # Changed.
+    loss, grads = nnx.value_and_grad(differentiated, argnums=nnx.DiffState(0, optimizer.wrt))(model)
     optimizer.update(model, grads)
     return loss
 
@@ -67,6 +68,11 @@ def identity(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespac
     }
 
 
+def checkpointed(trained: Any, args: argparse.Namespace) -> nnx.State:
+    """What a checkpoint holds of the model and the optimizer: all but frozen weights."""
+    return nnx.state(trained, nnx.Any(nnx.LoRAParam, nnx.Not(nnx.Param)) if args.lora else ...)
+
+
 def resume(checkpoints: ocp.CheckpointManager, trained: Any, run: dict[str, Any], args: argparse.Namespace) -> int:
     """Loads the last checkpoint, if there is one, into the model and the optimizer. Returns the steps done."""
     if not (done := checkpoints.latest_step()):
@@ -82,11 +88,11 @@ def resume(checkpoints: ocp.CheckpointManager, trained: Any, run: dict[str, Any]
                 saved | {"model": os.path.abspath(saved["model"])},
                 run | {"model": os.path.abspath(args.model)},
             )
-        if changed := [name for name in saved if saved[name] != run.get(name)]:
+        if changed := [name for name, value in ({"lora": 0} | saved).items() if value != run.get(name)]:
             sys.exit(f"error: {args.output} holds a run with another {changed[0]}; choose another --output")
         if not saved:
             raise ValueError("its metadata is missing")
-        nnx.update(trained, checkpoints.restore(done, args=ocp.args.StandardRestore(nnx.state(trained))))
+        nnx.update(trained, checkpoints.restore(done, args=ocp.args.StandardRestore(checkpointed(trained, args))))
     except Exception as error:  # orbax and tensorstore raise many kinds, and bare ones.
         cause = str(error).partition("\n")[0][:200]
         sys.exit(f"error: the checkpoint {checkpoints.directory / str(done)} is damaged or cut short: {cause}")
@@ -97,7 +103,10 @@ def resume(checkpoints: ocp.CheckpointManager, trained: Any, run: dict[str, Any]
 
 def train(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespace) -> list[float]:
     """The losses of the steps that were left to take."""
-    optimizer, losses, run = create_optimizer(model, args), [], identity(model, tokens, args)
+    run = identity(model, tokens, args)
+    if args.lora:
+        llama_nnx.add_adapters(model, args.lora)
+    optimizer, losses = create_optimizer(model, args), []
     options = ocp.CheckpointManagerOptions(max_to_keep=1, enable_async_checkpointing=False)
     folder, handler = args.output.resolve() / "checkpoints", ocp.StandardCheckpointHandler()
     with ocp.CheckpointManager(folder, options=options, item_handlers=handler) as checkpoints:
@@ -115,8 +124,10 @@ def train(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespace) 
                 bar.update(task, advance=1, description=f"loss {losses[-1]:.3f}")
                 if step % args.save_every == 0 or step == args.steps:
                     checkpoints.save(
-                        step, args=ocp.args.StandardSave(nnx.state((model, optimizer))), custom_metadata=run
+                        step, args=ocp.args.StandardSave(checkpointed((model, optimizer), args)), custom_metadata=run
                     )
+    if args.lora:
+        llama_nnx.merge_adapters(model)
     return losses
 
 
@@ -133,15 +144,20 @@ def parse_arguments() -> argparse.Namespace:
         "--batch": (2, "sequences in a microbatch"),
         "--context": (256, "tokens in a sequence"),
         "--save-every": (20, "updates between checkpoints"),
-        "--learning-rate": (5e-5, "after ten updates of warm-up"),
+        "--learning-rate": (5e-5, "after ten updates of warm-up; with --lora, try 5e-4"),
     }
     for flag, (default, meaning) in numbers.items():
         parser.add_argument(flag, type=type(default), default=default, help=meaning, metavar="N")
+    parser.add_argument(
+        "--lora", type=int, default=0, metavar="RANK", help="train only adapters, and merge them at the end"
+    )
     parser.add_argument("--stock", action="store_true", help="use plain flax and optax")
     args = parser.parse_args()
     for flag in numbers:
         if not 0 < (value := getattr(args, flag[2:].replace("-", "_"))) < np.inf:
             parser.error(f"{flag} must be positive; got {value}")
+    if not 0 <= args.lora <= 256:
+        parser.error(f"--lora must be a rank from 1 to 256, or 0 to train every weight; got {args.lora}")
     return args
 
 

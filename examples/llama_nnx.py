@@ -23,6 +23,23 @@ def rope(x: jax.Array, theta: float) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, b * cos + a * sin], axis=-1).astype(x.dtype)
 
 
+class Adapted(nnx.Module):
+    """A stack of frozen linear layers with a low-rank adapter each, which adds nothing at first."""
+
+    def __init__(self, base: nnx.Linear, rank: int, rngs: nnx.Rngs) -> None:
+        layers, width, columns = base.kernel.shape
+        self.base = base
+        self.a = nnx.LoRAParam(jax.random.normal(rngs(), (layers, width, rank)) / width**0.5)
+        self.b = nnx.LoRAParam(jnp.zeros((layers, rank, columns)))
+
+    def __call__(self, x: jax.Array) -> jax.Array:
+        return self.base(x) + x @ self.a[...].astype(x.dtype) @ self.b[...].astype(x.dtype)
+
+    def merged(self) -> nnx.Linear:
+        self.base.kernel[...] += jnp.matmul(self.a[...], self.b[...], precision="highest")
+        return self.base
+
+
 class Layer(nnx.Module):
     def __init__(self, c: Mapping[str, Any], theta: float, dtype: Any, rngs: nnx.Rngs) -> None:
         width, hidden, heads = c["hidden_size"], c["intermediate_size"], c["num_attention_heads"]
@@ -85,6 +102,19 @@ def load(folder: pathlib.Path, dtype: Any) -> Llama:
     return model
 
 
+def add_adapters(model: Llama, rank: int) -> None:
+    """To every matrix of attention and of the MLP."""
+    rngs = nnx.Rngs(0)
+    for group, name in _matrices(model):
+        group[name] = Adapted(group[name], rank, rngs)
+
+
+def merge_adapters(model: Llama) -> None:
+    """Into the float32 matrices, which keep what 16 bits would round away."""
+    for group, name in _matrices(model):
+        group[name] = group[name].merged()
+
+
 def save(model: Llama, folder: pathlib.Path, original: pathlib.Path) -> None:
     """Writes a folder in Hugging Face's layout, which transformers and `examples.generate` load."""
     weights = {}
@@ -101,6 +131,10 @@ def save(model: Llama, folder: pathlib.Path, original: pathlib.Path) -> None:
     for name in ("tokenizer.json", *pretrained.EXTRA_FILES):
         if (original / name).exists():
             shutil.copyfile(original / name, folder / name)
+
+
+def _matrices(model: Llama) -> list[tuple[Any, str]]:
+    return [(group, name) for group in (model.layers.self_attn, model.layers.mlp) for name in sorted(group)]
 
 
 def _names(module: list[Any], variable: Any) -> list[str]:

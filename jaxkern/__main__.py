@@ -60,6 +60,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.softmax, np.tile(wide, 2)),
         (jk.log_softmax, x),
         (jk.cross_entropy, wide, np.arange(len(wide))),
+        (jk.kl_divergence, wide, 2 * wide[:, ::-1]),
         (jk.linear_cross_entropy, narrow, normal(200, 1001) / 14, np.arange(rows) % 1001),
         (jk.gated_mlp, narrow, up, up[::-1], up.T),
         (jk.mlp, narrow, up, up.T, normal(1032), normal(200)),

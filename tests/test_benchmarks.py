@@ -144,7 +144,7 @@ def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():
     assert {way: each["ms"] for way, each in chosen.items()} == {"stock": 9, "accelerate": 8, "hand-tuned stock": 6}
 
 
-@pytest.mark.parametrize("op", ["gated_mlp", "mlp", "linear_cross_entropy"])
+@pytest.mark.parametrize("op", ["gated_mlp", "mlp", "linear_cross_entropy", "gated_mlp with adapters"])
 @pytest.mark.slow
 def test_the_contenders_of_a_product_agree(op):
     results = products.judged(products.prepare(products.Job(op, 64, 32, 80, chunk_size=16, seconds=1e-3), "JAX")())

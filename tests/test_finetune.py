@@ -6,6 +6,7 @@ import jax
 import numpy as np
 import pytest
 import tokenizers
+from flax import nnx
 
 from examples import finetune, generate, llama_nnx, pretrained
 from jaxkern._gpu import card
@@ -76,13 +77,41 @@ def test_it_trains_as_stock_does_and_resumes_to_the_same_bits(run, tmp_path, mon
     with pytest.raises(SystemExit, match="holds a run with another rope_theta"):
         run()
     change_config(tmp_path / "tiny", rope_theta=1e4)
-    largest = max((tmp_path / "finetuned/checkpoints").glob("**/d/*"), key=lambda file: file.stat().st_size)
-    largest.write_bytes(largest.read_bytes()[:100])
+    for file in (tmp_path / "finetuned/checkpoints").glob("**/d/*"):  # Not each of them is read.
+        file.write_bytes(file.read_bytes()[:100])
     with pytest.raises(SystemExit, match=r"^error: the checkpoint [^\n]* is damaged or cut short[^\n]*$"):
         run()
     monkeypatch.setattr(sys, "argv", ["generate", "the quick", "--model", "finetuned", "--tokens", "2"])
     generate.main()
     assert capsys.readouterr().out.splitlines()[-1].startswith("the quick ")
+
+
+@pytest.mark.slow
+def test_lora_trains_only_adapters_and_leaves_a_merged_model(run, tmp_path, monkeypatch, capsys):
+    losses = run("--lora", "2", "--output", "unbroken")
+    np.testing.assert_allclose(losses, run("--lora", "2", "--stock", "--output", "stock"), rtol=1e-3)
+    run("--lora", "2", "--steps", "2")
+    assert run("--lora", "2") == losses[2:]
+    with pytest.raises(SystemExit, match="holds a run with another lora"):
+        run()
+
+    before, after = (pretrained.load(tmp_path / each)[1]["params"] for each in ("tiny", "finetuned"))
+    for name, change in jax.tree.map(np.subtract, after, before).items():
+        (change,) = change.values()
+        assert np.linalg.matrix_rank(np.atleast_2d(change), tol=1e-5) == 2 * name.endswith("_proj"), name
+    monkeypatch.setattr(sys, "argv", ["generate", "the quick", "--model", "finetuned", "--tokens", "2"])
+    generate.main()
+    assert capsys.readouterr().out.splitlines()[-1].startswith("the quick ")
+
+
+def test_merging_keeps_what_the_adapters_give(run, tmp_path):
+    model, tokens = llama_nnx.load(tmp_path / "tiny", np.float32), np.array([[1, 2, 3]])
+    llama_nnx.add_adapters(model, 2)
+    nnx.update(model, jax.tree.map(lambda x: x + 0.1, nnx.state(model, nnx.LoRAParam)))
+    want = model(tokens)
+    llama_nnx.merge_adapters(model)
+    np.testing.assert_allclose(model(tokens), want, rtol=1e-4, atol=1e-4)
+    assert abs(want - logits(tmp_path / "tiny")).max() > 0.01
 
 
 def test_the_nnx_model_is_the_linen_one_and_saves_what_it_loaded(run, tmp_path):

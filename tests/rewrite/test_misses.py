@@ -74,17 +74,17 @@ def test_an_activation_between_two_matmuls(f, op, because):
         (lambda y: lax.top_k(y, 3), "row_sum"),
         (jax.nn.softmax, "softmax"),
         (lambda y: jax.nn.logsumexp(y, -1), "cross_entropy"),
-        (lambda y: optax.softmax_cross_entropy(y, jnp.flip(y)), "cross_entropy"),
+        (lambda y: optax.softmax_cross_entropy(y, jnp.flip(y), where=y > 0), "cross_entropy"),
     ],
 )
 def test_a_reduction_over_a_vocabulary(reduce, op):
     assert op in [entry.op for entry in misses(lambda x, head: reduce(F32(x @ head)), X, WIDE)]
 
 
-def test_an_entropy_beside_the_loss():
+def test_a_variance_beside_the_loss():
     def loss(x, head):
         logits = F32(x @ head)
-        return xent(logits, LABELS), (jax.nn.softmax(logits) * logits).sum(-1)
+        return xent(logits, LABELS), (jax.nn.softmax(logits) * logits**2).sum(-1)
 
     assert {entry.op for entry in misses(loss, X, HEAD)} >= {"linear_cross_entropy", "softmax"}
 
