@@ -30,6 +30,7 @@ class Program:
         self.seed, self.random = seed, random.Random(seed)
         self.dtype, self.classes = self.pick(F32, F32, BF16, BF16, BF16, F16), self.pick(19, 24)
         self.share_trained, self.frozen_stream = self.pick(0.3, 0.7, 1, 1), self.chance(0.15)
+        self.share_adapted = self.pick(0, 0, 0.5, 1)
         self.counter, self.seen, self.trained = jax.new_ref(jnp.ones(WIDTH)), [], {}
         jax.eval_shape(lambda: self(None))  # Fills `trained`.
 
@@ -66,7 +67,7 @@ class Program:
             if self.frozen_stream:
                 x = self.probed(x)
         self.in_probe = True
-        return self.pick(self.loss, self.loss, self.two_copies, self.norm)(x), self.returned
+        return self.pick(self.loss, self.loss, self.two_copies, self.distilled, self.norm)(x), self.returned
 
     def touch(self, x, rate=0.06):
         """Now and then, does something to an intermediate that a pattern must not overlook."""
@@ -141,7 +142,23 @@ class Program:
         if self.chance(bias):
             added = self.array(width, spread=0.5).astype(self.pick(F32, self.dtype))
             y = self.pick(lambda: y + added, lambda: added + y)()
+        if self.chance(self.share_adapted):
+            added = self.adapter(x, width)
+            y = self.pick(lambda: y + added, lambda: added + y)()
         return y
+
+    def adapter(self, x, width):
+        t, rank, dtype = self.touch, self.pick(3, 8), self.pick(x.dtype, x.dtype, F32)
+        if self.chance(0.2):
+            keep = self.mask(*x.shape)
+            x = self.pick(lambda: jnp.where(keep, x / 0.7, 0), lambda: x * keep / 0.7)()
+        a, b = (
+            self.array(x.shape[-1], rank, spread=0.2).astype(dtype),
+            self.array(rank, width, spread=0.3).astype(dtype),
+        )
+        y = t(t(t(x.astype(dtype), 0.02) @ a, 0.02) @ b, 0.02)
+        y = y + self.array(width, spread=0.3).astype(dtype) if self.chance(0.1) else y
+        return y * self.pick(1, 2, 0.3)
 
     def mlp(self, x):
         h = self.norm(x)
@@ -197,7 +214,8 @@ class Program:
             target = jax.nn.one_hot(labels, self.classes, dtype=self.pick(F32, logits.dtype))
             return -t(log_p * optax.smooth_labels(target, 0.125) if kind == "smoothed" else log_p * target).sum(-1)
         if kind == "entropy":
-            self.returned.append(-(jnp.exp(log_p) * log_p).sum(-1))
+            # A larger cotangent would overflow on masked classes, in the program as written.
+            self.returned.append(-(jnp.exp(log_p) * log_p).sum(-1) / 16)
         return -t(jnp.take_along_axis(log_p, labels[..., None], -1))[..., 0]
 
     def labels(self):
@@ -224,6 +242,25 @@ class Program:
         if masking or self.chance(0.5):
             losses = self.pick(lambda: losses * kept, lambda: jnp.where(kept, losses, 0))()
         return losses / 16 if self.chance(0.7) else (losses / 16).sum()
+
+    def distilled(self, x):
+        t, logits, kind = self.touch, self.logits(x), self.pick("optax", "logs", "reverse", "soft", "given")
+        others = self.logits(x) if self.chance(0.6) else self.array(*logits.shape, spread=2)
+        others, temperature = self.pick(lax.stop_gradient, t)(others), self.pick(1, 2, 0.7)
+        rows = self.pick(slice(None), slice(None), slice(1, None))
+        logits, others = (F32(each[:, rows]) / temperature for each in (logits, others))
+        log_p, freeze = t(jax.nn.log_softmax(logits)), self.pick(lax.stop_gradient, t, t)
+        q, log_q = freeze(jax.nn.softmax(others)), freeze(jax.nn.log_softmax(others))
+        losses = {
+            "optax": lambda: optax.kl_divergence(log_p, q),
+            "logs": lambda: optax.losses.kl_divergence_with_log_targets(log_p, log_q),
+            "reverse": lambda: t(t(jnp.exp(log_p)) * t(log_p - log_q)).sum(-1),
+            "soft": lambda: optax.softmax_cross_entropy(logits, q),
+            "given": lambda: optax.kl_divergence(log_p, t((jnp.square(others) + 1) / 99)),
+        }[kind]()
+        if self.chance(0.3):
+            losses += self.losses(self.pick(logits, others), self.labels()[:, rows])
+        return losses / 16
 
     def two_copies(self, x):
         """As DPO has them."""

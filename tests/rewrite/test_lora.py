@@ -14,7 +14,6 @@ from jax.sharding import AxisType
 
 import jaxkern as jk
 from jaxkern._gpu import card
-from jaxkern._ops.lora import plans
 from tests.rewrite.checks import assert_accelerates, assert_agree, assert_left_alone, both, changes, kernels, reasons
 from tests.support import (
     BF16,
@@ -165,17 +164,15 @@ def test_the_kernel_takes_projections_of_one_array(backend, dtype, rank):
 
 @pytest.mark.skipif(not has_fused_product(), reason="needs the fused matmul")
 def test_a_gpu_gets_one_kernel_for_each_result_and_one_for_the_cotangent():
-    args = X, *layer(1, 16, 40), *layer(4, 16, 24)
+    args = X, *layer(1, 16, 16), *layer(4, 16, 16, rank=2)
     step = jax.value_and_grad(lambda *args: sum(map(jnp.sum, jk.accelerate(projections)(*args))))
     assert cuda_kernels(step, *args) == ["lora"] * 3
 
 
 @on_kernels
-@pytest.mark.parametrize("columns", [8, 512])
-def test_other_cards_take_cublas(backend, columns, monkeypatch):
+def test_other_cards_take_cublas(backend, monkeypatch):
     monkeypatch.setenv(card.ARCH_VARIABLE, "8.0")
-    args = normal(0, (2, 131, 16), BF16), *layer(1, 16, columns)
-    assert plans.pays_to_join(262, 16, columns) == (columns == 512)
+    args = normal(0, (2, 131, 16), BF16), *layer(1, 16, 512)
     f = jk.accelerate(adapted)
     with jk.use_backend(backend):
         assert kernels(f, *args) == {"lora": 1}

@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import jax
-import jax.numpy as jnp
 
 from jaxkern._core import dot, partition
 from jaxkern._core.backend import Backend
@@ -16,7 +15,6 @@ from jaxkern._core.op import Composite, Kernel
 from jaxkern._core.signature import Signature
 from jaxkern._engines.products import plan
 from jaxkern._engines.products.kernel import Inputs, Outputs, map_product
-from jaxkern._gpu.boxes import BOX
 from jaxkern._gpu.card import Target
 from jaxkern._ops.lora import plans, thin
 from jaxkern._ops.lora.reference import Operands, Options
@@ -112,32 +110,19 @@ class Matmuls(Kernel):
 
     def launch(self, target: Target, terms: tuple[Term, ...]) -> jax.Array:
         (x, matrices), transposed = terms[0], self.options.transposed
-        rows, width, columns = math.prod(x.shape[:-1]), x.shape[-1], matrices[0].shape[int(not transposed)]
-        if self.options.wide:
+        rows, columns = math.prod(x.shape[:-1]), matrices[0].shape[int(not transposed)]
+        widths = (each.x.shape[-1] for each in terms[:-1])
+        is_slower = any(plan.drawback(rows, width, columns, max_width=plans.max_width(columns)) for width in widths)
+        if self.options.wide or target.card.compute_capability != "9.0" or (is_slower and not target.interpret):
             return self.one_by_one(terms)
-        drawbacks = (plan.drawback(rows, each.x.shape[-1], columns, max_width=plans.MAX_WIDTH) for each in terms[:-1])
-        if target.card.compute_capability == "9.0" and (target.interpret or not any(drawbacks)):
-            return map_product(
-                lambda products, *_: Outputs(products[0]),
-                x,
-                matrices,
-                Inputs(),
-                added=terms[1:],
-                transposed=transposed,
-                plan=self.plan or plans.matmuls(width, columns),
-                target=target,
-                name="lora",
-            ).elements
-        if plans.pays_to_join(rows, width, columns):
-            return self.one_by_one([self._joined(terms[0], terms[-1]), *terms[1:-1]])
-        return self.one_by_one(terms)
-
-    def _joined(self, first: Term, second: Term) -> Term:
-        """One term over both widths, and over zeros up to a whole box, so that rows stay aligned for TMA."""
-
-        def joined(a: jax.Array, b: jax.Array, axis: int) -> jax.Array:
-            padding = [(0, -(a.shape[axis] + b.shape[axis]) % BOX * (i == axis)) for i in range(b.ndim)]
-            return jnp.concatenate([a, jnp.pad(b, padding)], axis)
-
-        matrix = joined(first.matrices[0], second.matrices[0], int(self.options.transposed))
-        return Term(joined(first.x, second.x, first.x.ndim - 1), (matrix,))
+        return map_product(
+            lambda products, *_: Outputs(products[0]),
+            x,
+            matrices,
+            Inputs(),
+            added=terms[1:],
+            transposed=transposed,
+            plan=self.plan or plans.MATMULS,
+            target=target,
+            name="lora",
+        ).elements

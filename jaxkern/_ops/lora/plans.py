@@ -1,14 +1,10 @@
-"""How a sum of matmuls runs."""
+"""The plan of a sum of matmuls."""
 
 from jaxkern._engines.products.plan import Plan
 
-MAX_WIDTH = 2048  # Of the widest term. Above it, cuBLAS takes them.
+MATMULS = Plan(cluster_size=1)
 
 
-def matmuls(width: int, columns: int) -> Plan:
-    return Plan()
-
-
-def pays_to_join(rows: int, width: int, columns: int) -> bool:
-    """Whether copying both operands of a matmul moves fewer bytes than storing a term that is added to it."""
-    return width * (rows + columns) < rows * columns
+def max_width(columns: int) -> int:
+    """Of the widest term. A wider one's result is small beside its work, so cuBLAS can add the adapter's afterwards."""
+    return columns
