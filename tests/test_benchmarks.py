@@ -17,6 +17,7 @@ from benchmarks import (
     by_hand,
     case,
     copy_speed,
+    distributions,
     harness,
     modulated,
     ordinary,
@@ -157,12 +158,14 @@ def test_the_contenders_of_a_product_agree(op):
         modulated.Gated("gated_norm", (2, 8, 64)),
         modulated.Shard("norm_shard", 8, 64),
         *(rope.VisionRope(op, (2, 8, 2, 64)) for op in ("mrope", "token_tables")),
+        *(distributions.Distribution(op, 8, 64) for op in distributions.OPS),
     ],
     ids=lambda job: job.op,
 )
 @pytest.mark.slow
 def test_the_contenders_of_a_row_op_agree(job, monkeypatch):
-    monkeypatch.setattr(modulated, "installed", lambda _: False)
+    for module in (modulated, distributions):
+        monkeypatch.setattr(module, "installed", lambda _: False)
     monkeypatch.setattr(
         modulated.Shard, "in_steps", staticmethod(functools.partial(modulated.Shard.in_steps, interpret=True))
     )

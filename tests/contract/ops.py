@@ -209,7 +209,7 @@ OPS = [
     Op("cross_entropy", functools.partial(jk.cross_entropy, **LOSS), "xl", untyped(support.loss_oracle, **LOSS), passes("cross_entropy"), 1e-5),
     Op("softcap", functools.partial(jk.cross_entropy, softcap=2.0, **LOSS), "xl", untyped(support.loss_oracle, softcap=2.0, **LOSS), passes("cross_entropy"), 1e-5),
     Op("entropy", functools.partial(jk.cross_entropy, temperature=0.7, return_entropy=True), "xl", untyped(entropy_oracle), passes("cross_entropy"), 1e-5),
-    Op("soft_labels", lambda x, y: jk.cross_entropy(x, jnp.square(y.astype(jnp.promote_types(y.dtype, F32))) / 64, **LOSS), "xx", lambda _, x, y: support.loss_oracle(x, y * y / 64, **LOSS), passes("soft_cross_entropy"), 1e-5),
+    Op("soft_labels", lambda x, y: jk.cross_entropy(x, jnp.square(y.astype(F32) if y.itemsize < 4 else y) / 64, **LOSS), "xx", lambda _, x, y: support.loss_oracle(x, y * y / 64, **LOSS), passes("soft_cross_entropy"), 1e-5),
     Op("kl_divergence", functools.partial(jk.kl_divergence, temperature=2.0), "xx", lambda _, x, y: support.divergence_oracle(x / 2, y / 2), passes("kl_divergence"), 1e-5),
     Op("reuse_logits", functools.partial(jk.cross_entropy, reuse_logits=True), "xl", untyped(support.loss_oracle), passes("cross_entropy"), 1e-5),
     Op("linear_cross_entropy", narrowed(linear_loss), "xmlv", untyped(support.linear_loss_oracle, **LOSS), ("linear_cross_entropy",) * 2, narrow=True),

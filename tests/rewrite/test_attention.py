@@ -290,6 +290,32 @@ def test_a_call_of_cudnn_is_recognised(as_with_cudnn, is_causal):
     assert not kernels(jk.accelerate(f), *arguments()[:4], None)
 
 
+@pytest.mark.parametrize(
+    ("lengths", "options", "is_taken"),
+    [
+        ((1024, 1024), {"is_causal": True}, True),
+        ((8192, 8192), {"is_causal": True}, False),
+        ((1024, 2048), {"is_causal": True}, False),
+        ((1024, 1024), {}, False),
+        ((1024, 1024), {"is_causal": True, "local_window_size": (9, 0)}, False),
+        ((1024, 1024), {"is_causal": True, "query_seq_lengths": np.full(2, 9, np.int32)}, False),
+    ],
+)
+def test_which_calls_of_cudnn_by_flags_are_taken_over(as_with_cudnn, lengths, options, is_taken):
+    query, key = (jax.ShapeDtypeStruct((2, length, 2, 64), BF16) for length in lengths)
+    f = jk.accelerate(functools.partial(jax.nn.dot_product_attention, implementation="cudnn", **options))
+    assert kernels(f, query, key, key) == (ONE if is_taken else {})
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("length", "width"), [(1024, 64), (1030, 128)])
+def test_causal_cudnn_is_taken_over(length, width):
+    if not support.has_fused_product():
+        pytest.skip("needs compute capability 9.0")
+    attend = functools.partial(jax.nn.dot_product_attention, is_causal=True, scale=0.1, implementation="cudnn")
+    assert_accelerates(attend, *(normal(i, (2, length, n, width), BF16) for i, n in enumerate((4, 2, 2))), finds=ONE)
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("is_causal", [False, True])
 @pytest.mark.parametrize("dtype", [BF16, F16])

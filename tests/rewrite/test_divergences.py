@@ -8,10 +8,11 @@ import optax
 import pytest
 from jax import lax
 from jax.nn import log_softmax, logsumexp, one_hot, softmax
+from jax.sharding import AxisType
 
 import jaxkern as jk
 from tests.rewrite.checks import assert_accelerates, assert_agree, both, changes, kernels, reasons
-from tests.support import BF16, F32, cuda_kernels, normal, on_both, with_gradients
+from tests.support import BF16, F32, cuda_kernels, make_mesh, normal, on_both, with_gradients
 
 X, Y = 2 * normal(0, (2, 8, 40)), 2 * normal(1, (2, 8, 40))
 LABELS = np.random.default_rng(0).integers(0, 40, (2, 8), np.int32)
@@ -187,6 +188,22 @@ def test_rows_that_a_slice_drops_are_not_multiplied(loss):
     assert "rows that the loss drops are not multiplied" in changes(jk.accelerate(f), HIDDEN, HEAD)
     assert "2x8x40x" not in jax.jit(jk.accelerate(f)).lower(HIDDEN, HEAD).as_text()
     assert_agree(*both(f, HIDDEN, HEAD), 0.016)
+
+
+@pytest.mark.parametrize("kind", [AxisType.Auto, AxisType.Explicit])
+@pytest.mark.parametrize("name", ["entropy", "optax, tempered", "dense targets", "kept rows"])
+def test_a_vocabulary_that_devices_split(kind, name):
+    loss, finds = SPELLINGS[name]
+
+    def f(x, w):
+        return loss(F32(x @ w), F32(x @ (2 * w))).sum()
+
+    with jax.set_mesh(make_mesh(kind, kind)):
+        args = jax.device_put(HIDDEN, jax.P("a")), jax.device_put(HEAD, jax.P(None, "b"))
+        assert sum(kernels(jk.accelerate(f), *args).values()) == sum(finds.values())
+        ours, stock = (jax.jit(jax.value_and_grad(each, (0, 1))) for each in (jk.accelerate(f), f))
+        assert_agree(ours(*args), stock(*args), 0.016)
+        assert "all-gather" not in ours.lower(*args).compile().as_text()
 
 
 def test_skip_takes_either_name():

@@ -66,7 +66,7 @@ def build(found: Attention) -> Replacement:
     return Replacement([found.result], attend, (found.query.value, found.key.value, found.value.value, others), op=NAME)
 
 
-def placed(options: Options, operands: Operands, *, absorbed: bool) -> jax.Array:
+def placed(options: Options, operands: Operands, *, absorbed: bool = False) -> jax.Array:
     """The op. An added mask that leaves the scores as they are does nothing to a row that it hides whole."""
     hiding = options.hiding
     if hiding.added and not absorbed and operands.bias is None:

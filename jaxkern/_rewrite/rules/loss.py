@@ -101,8 +101,8 @@ def build(found: Match) -> Replacement:
             statistics = kernel(launches.singles[source], NAME, arguments, backend)
             return statistics if source.array else kept.for_kept_rows(statistics)
 
-        if given is None:  # An entropy alone. It has the rows' sharding.
-            given = jnp.zeros_like(side(losses.LOGITS).values[..., 0], jnp.int32)
+        if given is None:  # No logit is picked. The sum only lends its sharding.
+            given = jnp.zeros_like(side(losses.LOGITS).values.sum(-1), jnp.int32)
         given = given.reshape(rows)
         nearest = labels.nearest_class(given, width, by_gather=algebra.gathers)
         sums = {
