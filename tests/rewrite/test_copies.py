@@ -38,6 +38,7 @@ OTHER_COPIES = {
     "returned": lambda z: (picked(jax.nn.log_softmax(z)), z),
     "frozen later": lambda z: (picked(lax.stop_gradient(jax.nn.log_softmax(z))), None),
     "entropy": lambda z: (picked(log_p := jax.nn.log_softmax(z)), entropy(log_p)),
+    "variance": lambda z: (picked(log_p := jax.nn.log_softmax(z)), log_p.var(-1)),  # No kernel takes this copy.
 }
 
 
@@ -74,7 +75,7 @@ def test_whatever_happens_to_the_other_copy(platform, head, other):
 def test_on_a_mesh(manual):
     def margin(x, labels, kernel):
         policy, other = (jax.nn.log_softmax(30 * jnp.tanh((x @ kernel + BIAS.astype(BF16)) / 30)) for _ in range(2))
-        return picked(policy, labels) - picked(other, labels), entropy(other)
+        return picked(policy, labels) - picked(other, labels), jnp.square(other).sum(-1)
 
     with jax.set_mesh(make_mesh(*[jax.sharding.AxisType.Explicit] * 2)):
         rows = jax.P("a", "b")
