@@ -32,8 +32,13 @@ def match(graph: Graph, node: Node) -> Match | None:
         return None
     if (before := LogitsPreprocessing.to(logits)).start.dtype.itemsize != 2:
         return None
-    known = losses.LossAlgebra(logits).known
+    algebra = losses.LossAlgebra(logits)
+    known = algebra.known
     normalised = [value for value, form in known.items() if statistics.named(form, statistics.LOGSUMEXP)]
+    # An operand that comes later may be made of them, as a mean that is subtracted is.
+    first = min((value.node.position for value in normalised if value.node), default=0)
+    later = {each for each, value in algebra.operands.items() if value.node and value.node.position > first}
+    normalised = [value for value in normalised if later.isdisjoint(known[value].quantities)]
     results = [v for v in normalised if any(not set(user.outputs[:1]) & set(normalised) for user in v.users)]
     is_changed = (before.loss.preprocesses or before.bias) and walks.unwidened(logits).dtype.itemsize == 2
     in_16_bits = is_changed or any(value.dtype.itemsize == 2 for value in normalised)
