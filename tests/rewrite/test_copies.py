@@ -8,8 +8,8 @@ import pytest
 from jax import lax
 
 import jaxkern as jk
-from tests.rewrite.checks import kernels
-from tests.support import BF16, F32, make_mesh, normal
+from tests.rewrite.checks import both, changes, kernels
+from tests.support import BF16, F32, assert_same_bits, make_mesh, normal
 
 xent = optax.softmax_cross_entropy_with_integer_labels
 X, KERNEL, BIAS = normal(0, (2, 8, 16), BF16), normal(1, (16, 45), BF16) * 2, normal(2, 45) * 3
@@ -122,3 +122,13 @@ def test_two_norms_of_one_input_both_take_the_kernel():
     args = X, normal(3, 16, BF16), normal(3, 16, BF16)
     assert kernels(jk.accelerate(f), *args) == {"rms_norm": 2}
     np.testing.assert_array_equal(*jax.jit(jk.accelerate(f))(*args))
+
+
+def test_copies_that_share_a_matrix_keep_their_own_matmuls():
+    def f(x, matrix):
+        return x @ matrix.astype(BF16) - x[::-1] @ lax.stop_gradient(matrix).astype(BF16)
+
+    x, matrix = normal(0, (4, 8, 16), BF16), normal(1, (16, 16))
+    assert str(jax.make_jaxpr(jk.accelerate(f))(x, matrix)).count("optimization_barrier") == 1
+    assert_same_bits(*both(f, x, matrix))
+    assert not changes(jk.accelerate(f), x[:1], matrix)

@@ -73,8 +73,7 @@ class Mlp(Composite):
     def drawback(self, operands: Operands) -> str | None:
         *rows, width = operands.x.shape
         hidden, out = operands.down.shape[:: -1 if self.options.down.transposed else 1]
-        widest = plans.max_width(len(operands.matrices))
-        drawbacks = (plan.drawback(math.prod(rows), each, hidden, max_width=widest) for each in (width, out))
+        drawbacks = (plan.drawback(math.prod(rows), each, hidden, max_width=plans.MAX_WIDTH) for each in (width, out))
         return next(filter(None, drawbacks), None)
 
     def reference(self, operands: Operands) -> jax.Array:

@@ -2,14 +2,9 @@
 
 from jaxkern._engines.products.plan import Plan
 
+MAX_WIDTH = 2048  # Of x.
 _NARROW = 1024  # Up to this width the results' traffic sets the pace, and a cluster only makes its blocks wait.
-_WIDE = 2048
 _CACHED_BYTES = 16 << 20
-
-
-def max_width(matrices: int) -> int:
-    """Of x. A gate's pass costs cuBLAS about what it gains on a width of 4096, and adapters tip the balance."""
-    return 2 * _WIDE if matrices > 1 else _WIDE
 
 
 def forward(width: int, hidden: int, matrices: int) -> Plan:
@@ -21,7 +16,7 @@ def forward(width: int, hidden: int, matrices: int) -> Plan:
 def backward(width: int, hidden: int) -> Plan:
     if width <= _NARROW:
         return Plan(cluster_size=1, buffers=2, band_bytes=_band_bytes(width * hidden))
-    return Plan(band_bytes=4 << 20) if width <= _WIDE else Plan(cluster_size=1)
+    return Plan(band_bytes=4 << 20)
 
 
 def _band_bytes(weights: int) -> int:

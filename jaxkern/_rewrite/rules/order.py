@@ -23,6 +23,7 @@ from jaxkern._rewrite.rules import (
     rope,
     separate_matmuls,
     shared_entropy,
+    shared_matrix,
     skip_connection,
     split_matmul,
     stacked_gradients,
@@ -53,6 +54,7 @@ RULES: tuple[Rule[Any], ...] = (
     misses.RAGGED_DOT,
     misses.ADAM,
     recompute_activation.RULE,
+    shared_matrix.RULE,
     separate_matmuls.RULE,  # It pays where a matmul feeds a checkpoint, such as that of an activation.
     stacked_gradients.RULE,
     ragged_blocks.RULE,

@@ -45,7 +45,7 @@ def build(found: Match) -> Replacement:
     shared, dots, is_recomputed = found
 
     def apart(x: jax.Array, matrices: list[jax.Array]) -> list[list[jax.Array]]:
-        return [rebind(dot, pair) for dot, *pair in zip(dots, _aliases(x, len(dots)), matrices, strict=True)]
+        return [rebind(dot, pair) for dot, *pair in zip(dots, aliases(x, len(dots)), matrices, strict=True)]
 
     # Under a checkpoint, the backward pass makes its own aliases, so that a scan saves the array only once.
     # Inside the user's own, a second would hide the matmuls from its policy.
@@ -55,16 +55,16 @@ def build(found: Match) -> Replacement:
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
-def _aliases(x: jax.Array, count: int) -> Arrays:
+def aliases(x: jax.Array, count: int) -> Arrays:
     """The array several times, as values that XLA cannot tell are the same."""
     return lax.optimization_barrier((x,) * count)
 
 
-@_aliases.defjvp
+@aliases.defjvp
 def _aliases_jvp(count: int, primals: Arrays, tangents: Arrays) -> tuple[Arrays, Arrays]:
     # Each tangent is made from the last. The cotangents are then added one at a time, which cuBLAS does itself.
     chain = itertools.accumulate(tangents * count, lambda last, _: jnp.copy(last))
-    return _aliases(primals[0], count), tuple(chain)
+    return aliases(primals[0], count), tuple(chain)
 
 
 RULE: Rule[Match] = Rule("separate_matmuls", Phase.TUNE, ("dot_general",), match, build, drawback)
