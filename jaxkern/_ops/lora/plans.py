@@ -6,5 +6,5 @@ MATMULS = Plan(cluster_size=1)
 
 
 def max_width(columns: int) -> int:
-    """Of the widest term. A wider one's result is small beside its work, so cuBLAS can add the adapter's afterwards."""
-    return columns
+    """Of the widest term. Above it, cuBLAS gains more on the matmul than it costs to add the adapter's afterwards."""
+    return min(columns, 2048)
