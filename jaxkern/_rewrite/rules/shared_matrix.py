@@ -27,9 +27,10 @@ def match(graph: Graph, node: Node) -> Match | None:
     largest = max(x.size for x in node.inputs)
     for matrix in (x for x in reversed(node.inputs) if len(x.shape) > 1 and x.size < largest):
         parameter = walks.behind(matrix, _keeps_elements)
-        if not parameter.node and parameter.constant is None and len(parameter.users) <= _MAX_COPIES:
-            if next(filter(_multiplies, walks.downstream(parameter, _keeps_elements)), node) is not node:
-                return Match(node, matrix)
+        if parameter.node or parameter.constant is not None or len(parameter.users) > _MAX_COPIES:
+            continue
+        if next(filter(_multiplies, walks.downstream(parameter, _keeps_elements)), node) is not node:
+            return Match(node, matrix)
     return None
 
 
