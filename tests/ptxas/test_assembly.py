@@ -139,6 +139,9 @@ def test_the_losses_that_only_accelerate_places(assemble, width, change, returne
 
 @pytest.mark.parametrize(("width", "rank", "dropout"), [(1024, 16, False), (2048, 256, False), (1024, 1, True)])
 def test_adapters(assemble, width, rank, dropout):
+    if not has_fused_product():
+        pytest.skip("the fused matmuls are for compute capability 9.0")
+
     def loss(x, projection, *mlp):
         return F32(test_lora.gated("gud", dropout)(test_lora.adapted(x, *projection), *mlp)).sum()
 
