@@ -89,7 +89,8 @@ def test_large_leaves_take_the_kernel_on_either_path():
     tx, params = adamw(0.1), [jax.ShapeDtypeStruct((1024, 1024), F32)] * 150
     for step in (optim.step, two_passes):
         args = params, jax.eval_shape(tx.init, params), params
-        assert support.cuda_kernels(functools.partial(step, tx), *args) == ["adam_8_bits"]
+        # A tree this large takes several launches, and the last has fewer leaves.
+        assert support.cuda_kernels(functools.partial(step, tx), *args) == ["adam_8_bits"] * 2
 
 
 @long_run
