@@ -53,6 +53,19 @@ class Case(abc.ABC):
     def contenders(self) -> dict[str, Contender]: ...
 
 
+@dataclasses.dataclass(frozen=True)
+class RowsCase(Case):
+    """One whose size is that of a matrix."""
+
+    op: str
+    rows: int
+    width: int
+
+    @property
+    def label(self) -> str:
+        return f"{self.rows} x {self.width}"
+
+
 @functools.partial(jax.jit, static_argnums=(1, 2))
 def random(seed: int, shape: tuple[int, ...], dtype: Any) -> jax.Array:
     """Values that bfloat16 holds exactly, so that every contender sees the same inputs."""

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import optax
 
 import jaxkern as jk
-from benchmarks.case import OURS, Case, Contender, in_jax, installed, random, to_torch
+from benchmarks.case import OURS, Case, Contender, RowsCase, in_jax, installed, random, to_torch
 
 OPS = ("entropy", "soft_labels", "kl_divergence")
 _TEMPERATURE = 2.0
@@ -66,15 +66,7 @@ def _in_torch(loss: Loss) -> Contender:
 
 
 @dataclasses.dataclass(frozen=True)
-class Distribution(Case):
-    op: str
-    rows: int
-    width: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.rows} x {self.width}"
-
+class Distribution(RowsCase):
     @property
     def bytes(self) -> int:
         return 2 * self.rows * self.width * (3 if self.op == "entropy" else 5)

@@ -15,6 +15,7 @@ from benchmarks.case import (
     OURS,
     Case,
     Contender,
+    RowsCase,
     both_passes,
     eager_and_compiled,
     in_float32,
@@ -72,16 +73,8 @@ def _stock(norm: Any, x: Any, residual: Any, scale: Any, shift: Any, gate: Any) 
 
 
 @dataclasses.dataclass(frozen=True)
-class Shard(Case):
+class Shard(RowsCase):
     """An RMSNorm's steps on a shard, forward plus backward. A barrier stands for each exchange, on both sides."""
-
-    op: str
-    rows: int
-    width: int
-
-    @property
-    def label(self) -> str:
-        return f"{self.rows} x {self.width}"
 
     @property
     def bytes(self) -> int:

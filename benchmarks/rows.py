@@ -13,6 +13,7 @@ from benchmarks.case import (
     OURS,
     Case,
     Contender,
+    RowsCase,
     both_passes,
     eager_and_compiled,
     in_float32,
@@ -38,15 +39,12 @@ def _stock_loss(x: jax.Array, labels: jax.Array, softcap: float | None) -> Any:
 
 
 @dataclasses.dataclass(frozen=True)
-class RowOp(Case):
-    op: str
-    rows: int
-    width: int
+class RowOp(RowsCase):
     softcap: float | None = None
 
     @property
     def label(self) -> str:
-        return f"{self.rows} x {self.width}" + (f", softcap {self.softcap:g}" if self.softcap else "")
+        return super().label + (f", softcap {self.softcap:g}" if self.softcap else "")
 
     @property
     def bytes(self) -> int:

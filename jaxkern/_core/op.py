@@ -139,6 +139,14 @@ class Composite(OpWithBackward):
         return self.reference(operands) if backend == "xla" else self.forward(backend, operands, None)[0]
 
 
+@jax.tree_util.register_static
+@dataclasses.dataclass(frozen=True)
+class Static[T]:
+    """Takes a hashable value from the forward pass to the backward pass, among the saved arrays."""
+
+    value: T
+
+
 def dtype_obstacle(*dtypes: Any) -> str | None:
     for dtype in dtypes:
         if dtype not in (jnp.float32, jnp.bfloat16, jnp.float16):

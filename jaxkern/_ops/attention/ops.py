@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 
 from jaxkern._core.backend import Backend, requested
-from jaxkern._core.op import Composite, Op
+from jaxkern._core.op import Composite, Op, Static
 from jaxkern._core.signature import Signature
 from jaxkern._gpu import card
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
@@ -56,14 +56,6 @@ def _cudnn_is_faster(options: Options, operands: Operands) -> bool:
 def _has_split_sequence(x: jax.Array) -> bool:
     sharding = jax.typeof(x).sharding
     return any(sharding.mesh.shape[axis] > 1 for axis in jax.tree.leaves(sharding.spec.partitions[1]))
-
-
-@jax.tree_util.register_static
-@dataclasses.dataclass(frozen=True)
-class _Static:
-    """Takes a kernel from the forward pass to the backward pass, among the saved arrays."""
-
-    kernel: Backward
 
 
 @dataclasses.dataclass(frozen=True)
@@ -115,8 +107,8 @@ class Attention(Composite):
         kernel = Forward(self.options, self.zero_if_empty)
         results = kernel(backend, operands)
         backward = Backward(kernel, bool(differentiated and differentiated.bias))
-        return results.output, (_Static(backward), operands, results)
+        return results.output, (Static(backward), operands, results)
 
     def backward(self, backend: Backend, saved: Any, doutput: jax.Array, dtypes: Operands) -> Operands:
         static, operands, results = saved
-        return Operands.cotangents(*static.kernel(backend, BackwardOperands(operands, results, doutput)))
+        return Operands.cotangents(*static.value(backend, BackwardOperands(operands, results, doutput)))

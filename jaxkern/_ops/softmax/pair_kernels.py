@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxkern._core.backend import Backend
-from jaxkern._core.op import Kernel, OpWithBackward
+from jaxkern._core.op import Kernel, OpWithBackward, Static
 from jaxkern._core.signature import Signature
 from jaxkern._engines.rows.formula import Rows, without_fma
 from jaxkern._engines.rows.kernel import Inputs, Outputs, map_rows
@@ -69,18 +69,17 @@ class PairedSums(OpWithBackward):
         return _merged(results, lax.pmax(results.largest, axes), lambda each: lax.psum(each, axes))
 
     def save(self, sides: Sides, results: Sums, differentiated: Any) -> Any:
-        # A side that needs no gradient is marked by the structure, since only that stays static.
-        wanted = {i: None for i in SIDES if any(differentiated[i])}
-        return sides, results.largest, wanted
+        wanted = tuple(i for i in SIDES if any(differentiated[i]))
+        return sides, results.largest, Static(PairBackward(self.pair, wanted))
 
     def backward(self, backend: Backend, saved: Any, cotangents: Sums, dtypes: Any) -> Any:
-        sides, largest, wanted = saved
+        sides, largest, kernel = saved
         per_row = Sums(
             largest,  # It is only a shift.
             tuple(jnp.zeros_like(largest[0]) if each is None else each for each in cotangents.totals),
             tuple(cotangents.weighted[key] for key in sorted(self.pair.asked)),
         )
-        results = PairBackward(self.pair, tuple(wanted))(backend, BackwardOperands(sides, per_row))
+        results = kernel.value(backend, BackwardOperands(sides, per_row))
 
         def with_bias(dx: jax.Array | None, side: Side) -> Side:
             has_none = dx is None or side.bias is None
@@ -103,10 +102,7 @@ class PairBackward(Kernel):
 
     def reference(self, operands: BackwardOperands) -> tuple[jax.Array | None, ...]:
         sides, per_row = operands
-        given = zip(self.pair.losses, sides, strict=True)
-        xs, slopes = zip(
-            *(loss.preprocessed(x.biased()) if loss else (x.biased(), None) for loss, x in given), strict=True
-        )
+        xs, slopes = self.pair.preprocessed(sides)
         results = self._cotangents(xs, slopes, jax.tree.map(lambda each: each[..., None], per_row))
         return tuple(results[f"x{i}"].astype(sides[i].values.dtype) if i in self.wanted else None for i in SIDES)
 

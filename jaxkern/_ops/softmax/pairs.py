@@ -62,7 +62,7 @@ class Pair:
         if self.losses[side]:
             return Terms(jnp.exp(gaps := x - largest), gaps)  # type: ignore[operator]
         weights = x * self.share + self.floor if self.floor else x
-        return Terms(weights, jnp.log(jnp.where(is_zero(weights), 1.0, weights)))
+        return Terms(weights, jnp.log(jnp.where(_is_zero(weights), 1.0, weights)))
 
     def logarithms(self, terms: Sequence[Terms], i: int, j: int) -> jax.Array:
         """Side j's, as side i's weights multiply them: a class without weight counts for nothing."""
@@ -75,10 +75,15 @@ class Pair:
         weighted = {(i, j): terms[i].weights * self.logarithms(terms, i, j) for i, j in sorted(self.asked)}
         return Sums((None, None), tuple(each.weights for each in terms), weighted)
 
+    def preprocessed(self, sides: tuple[Side, Side]) -> tuple[Any, Any]:
+        """Each side's values in float32, and the slopes of their preprocessing."""
+        given = zip(self.losses, sides, strict=True)
+        each = (loss.preprocessed(x.biased()) if loss else (x.biased(), None) for loss, x in given)
+        xs, slopes = zip(*each, strict=True)
+        return xs, slopes
+
     def sums(self, sides: tuple[Side, Side]) -> Sums:
-        xs = [
-            loss.preprocessed(x.biased())[0] if loss else x.biased() for loss, x in zip(self.losses, sides, strict=True)
-        ]
+        xs, _ = self.preprocessed(sides)
         largest = tuple(
             lax.stop_gradient(jnp.max(x, axis=-1, initial=jnp.finfo(x.dtype).min)) if loss else None
             for loss, x in zip(self.losses, xs, strict=True)
@@ -94,10 +99,10 @@ class Pair:
             dweights += each * self.logarithms(terms, i, j) if i == side else 0.0
         if not self.losses[side]:
             own = dsums.weighted.get((side, side))
-            return (dweights if own is None else dweights + jnp.where(is_zero(weights), 0.0, own)) * self.share
+            return (dweights if own is None else dweights + jnp.where(_is_zero(weights), 0.0, own)) * self.share
         dlogarithms = (each * terms[i].weights for (i, j), each in dsums.weighted.items() if j == side)
         return sum(dlogarithms, weights * dweights)
 
 
-def is_zero(probabilities: jax.Array) -> jax.Array:
+def _is_zero(probabilities: jax.Array) -> jax.Array:
     return jnp.abs(probabilities) < _TINY

@@ -27,6 +27,7 @@ CURVES = frozenset({"tanh", "logistic", "erf", "erfc"})  # What smooth activatio
 MATMULS = frozenset({"dot_general", "ragged_dot_general"})
 # These need each operand in a buffer of its own: our ops, cuDNN's attention and checkpoints.
 OPAQUE = frozenset({"op", "custom_vjp_call", "remat2"})
+OWN_ALGORITHM = "a matmul names its own algorithm"
 EINSUM = "einsum_as_mul"  # The scope of a `mul` that the program wrote as an einsum.
 
 
@@ -175,6 +176,11 @@ def is_view(node: Node) -> bool:
     return is_cast(node) or is_reshape(node)
 
 
+def is_rearrangement(node: Node) -> bool:
+    """Whether it gives the same elements in any order, up to rounding."""
+    return is_view(node) or node.name == "transpose"
+
+
 def is_row_view(node: Node) -> bool:
     return is_cast(node) or is_row_reshape(node)
 
@@ -209,6 +215,14 @@ def is_attention(node: Node) -> bool:
 def names_algorithm(dot: Node) -> bool:
     """Whether a matmul asks for more than a precision."""
     return isinstance(dot.params["precision"], lax.DotAlgorithm | lax.DotAlgorithmPreset)
+
+
+def arithmetic_obstacle(dot: Node, side: int) -> str | None:
+    """Why a kernel would not multiply as this matmul asks, if it would not. `side` is its matrix."""
+    dtype, matrix = dot.inputs[1 - side].dtype, dot.inputs[side]
+    if matrix.dtype != dtype or dot.output.dtype != dtype:
+        return f"a matmul of {dtype} and {matrix.dtype} arrays is asked for in {dot.output.dtype}"
+    return OWN_ALGORITHM if names_algorithm(dot) else None
 
 
 def slice_index(node: Node) -> tuple[slice, ...]:

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxkern._ops.mlp.formulas import TANH_CUBIC, TANH_LINEAR
-from jaxkern._rewrite.graph import facts, sources, walks
+from jaxkern._rewrite.graph import facts, walks
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_row_view
+from jaxkern._rewrite.read import pointwise
 from jaxkern._rewrite.read.polynomial import Polynomial, polynomial
 
 _MAX_TERMS = 16
@@ -145,10 +146,7 @@ def _power(x: Polynomial, exponent: float | None) -> Polynomial:
 
 def _is_relu(node: Node) -> bool:
     """Whether it is `jax.nn.relu`, which has a derivative rule and so is one node."""
-    if node.name != "custom_jvp_call":
-        return False
-    body = node.params["call_jaxpr"]
-    return body.debug_info.func_name == "relu" and not sources.is_users_function(body)
+    return pointwise.library_function(node) == "relu"
 
 
 _RULES: dict[str, Callable[..., Polynomial]] = {

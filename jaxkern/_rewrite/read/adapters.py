@@ -12,7 +12,17 @@ from jax import lax
 
 from jaxkern._ops.lora import reference as lora
 from jaxkern._rewrite.graph import facts, walks
-from jaxkern._rewrite.graph.nodes import FLOATS, Mismatch, Node, Value, is_cast, is_view, names_algorithm
+from jaxkern._rewrite.graph.nodes import (
+    FLOATS,
+    OWN_ALGORITHM,
+    Mismatch,
+    Node,
+    Value,
+    arithmetic_obstacle,
+    is_cast,
+    is_rearrangement,
+    names_algorithm,
+)
 from jaxkern._rewrite.read import axes
 from jaxkern._rewrite.read.axes import Order
 
@@ -91,7 +101,7 @@ class Adapted:
             (node,) = node.output.users
             if (found := cls.summed_by(node)) and dot in found.nodes:
                 return found
-            if not (_moves(node) or node.name in ("add", "mul", "div", "dot_general")):
+            if not (is_rearrangement(node) or node.name in ("add", "mul", "div", "dot_general")):
                 return None
         return None
 
@@ -128,10 +138,10 @@ class Adapted:
     def obstacle(self) -> str | None:
         """Why the sum cannot be one contraction in x's dtype, if it cannot."""
         dtype, dots = self.x.dtype, [node for node in self.nodes if node.name == "dot_general"]
-        if self.matrix.dtype != dtype or self.dot.output.dtype != dtype:
-            return f"a matmul of {dtype} and {self.matrix.dtype} arrays is asked for in {self.dot.output.dtype}"
+        if reason := arithmetic_obstacle(self.dot, self.side):
+            return reason
         if any(map(names_algorithm, dots)):
-            return "a matmul names its own algorithm"
+            return OWN_ALGORITHM
         for dot in dots:
             is_precise = set(dot.params["precision"] or ()) - {lax.Precision.DEFAULT}
             if is_precise and any(x.dtype != dtype for x in dot.inputs):
@@ -231,14 +241,14 @@ class Adapted:
     def _read_input(self, value: Value) -> Order:
         """The order of the array that `a` multiplies, which has to be x."""
         sources = {self.x: self.orders["x"]}
-        for node in walks.chain(self.x, _moves):
+        for node in walks.chain(self.x, is_rearrangement):
             sources[node.inputs[0]] = _before(node, sources[node.output])
         steps: list[tuple[Node, Value | None]] = []
         while not (source := next((each for each in sources if walks.same(each, value)), None)):
             if not value.node or len(steps) == walks.MAX_CHAIN:
                 raise Mismatch
             node = value.node
-            value, keep = _dropout(node) or (node.inputs[0] if _moves(node) or _scales(node) else None, None)  # type: ignore[assignment]
+            value, keep = _dropout(node) or (node.inputs[0] if is_rearrangement(node) or _scales(node) else None, None)  # type: ignore[assignment]
             if not value:
                 raise Mismatch
             steps.append((node, keep))
@@ -258,17 +268,13 @@ class Adapted:
         self.factors.append((walks.unbroadcast(node.inputs[1])[0], 1 if node.name == "mul" else -1))
 
 
-def _moves(node: Node) -> bool:
-    return is_view(node) or node.name == "transpose"
-
-
 def _scales(node: Node) -> bool:
     is_product = node.name in ("mul", "div") and node.inputs[0].shape == node.output.shape
     return is_product and walks.unbroadcast(node.inputs[1])[0].size == 1
 
 
 def _is_step(node: Node) -> bool:
-    return _moves(node) or _scales(node) or (node.name == "add" and node.inputs[0].shape == node.output.shape)
+    return is_rearrangement(node) or _scales(node) or (node.name == "add" and node.inputs[0].shape == node.output.shape)
 
 
 def _leads_to_matmul(value: Value) -> bool:
@@ -279,7 +285,7 @@ def _leads_to_matmul(value: Value) -> bool:
 
 def _paths(value: Value, sums: int) -> Iterator[list[Node]]:
     """Each chain from a matmul to the value that only moves and adds, and that nothing else reads."""
-    steps = walks.chain(value, _moves)[::-1]
+    steps = walks.chain(value, is_rearrangement)[::-1]
     start = steps[0].inputs[0] if steps else value
     if dot := start.made_by("dot_general"):
         yield [dot, *steps]

@@ -15,12 +15,12 @@ from jaxkern._rewrite.graph.graph import Context
 from jaxkern._rewrite.graph.nodes import (
     Node,
     Value,
+    arithmetic_obstacle,
     is_cast,
     is_matmul,
+    is_rearrangement,
     is_reshape,
-    is_view,
     long_axes,
-    names_algorithm,
     slice_index,
 )
 from jaxkern._rewrite.read.adapters import Adapted
@@ -167,7 +167,6 @@ class Contraction:
 
     def obstacle(self, *, takes_adapter: bool = False) -> str | None:
         """Why an op that computes `x @ matrix + bias` cannot take it over, if it cannot."""
-        dtype = self.x.dtype
         if self.group_sizes:
             return "its matmuls are calls of ragged_dot, and the fused matmul takes one matrix for all rows"
         if self.batch_axes:
@@ -182,11 +181,7 @@ class Contraction:
             return f"a matmul's result is scaled by {self.scale:g}; scale its matrix instead"
         if tuple(self._dimension_numbers[0][1 - self.side]) != (len(self.x.shape) - 1,) or self._moves_rows:
             return "a matmul sums over other axes than its input's last, or reorders the rows; transpose outside the op"
-        if self.matrix.dtype != dtype or self.dot.output.dtype != dtype:
-            return f"a matmul of {dtype} and {self.matrix.dtype} arrays is asked for in {self.dot.output.dtype}"
-        if names_algorithm(self.dot):
-            return "a matmul names its own algorithm"
-        return None
+        return arithmetic_obstacle(self.dot, self.side)
 
     def drawback(self) -> str | None:
         """Why an op that takes it over would cost more, if it would."""
@@ -298,7 +293,7 @@ class Part(NamedTuple):
 
 def _main_operand(node: Node) -> Value | None:
     """The operand of a step that comes from the matmul. Of two matmuls in a sum, it is the adapted or larger one."""
-    if is_view(node) or node.name == "transpose":
+    if is_rearrangement(node):
         return node.inputs[0]
     if node.name in ("mul", "div") and facts.number(node.inputs[1]) and node.inputs[0].shape == node.output.shape:
         return node.inputs[0]
@@ -308,7 +303,7 @@ def _main_operand(node: Node) -> Value | None:
         return adapted.main
 
     def work(x: Value) -> int:
-        dot = walks.behind(x, lambda step: is_view(step) or step.name == "transpose" or walks.is_bias_add(step)).node
+        dot = walks.behind(x, lambda step: is_rearrangement(step) or walks.is_bias_add(step)).node
         return dot.inputs[0].size * dot.inputs[1].size if dot and is_matmul(dot) else 0
 
     return max((x for x in node.inputs if x.shape == node.output.shape), key=work, default=None)

@@ -5,10 +5,10 @@ from collections.abc import Callable, Iterator
 import jax
 
 from jaxkern._ops.softmax.kernels import Softmax
-from jaxkern._rewrite.graph import facts, sources, walks
+from jaxkern._rewrite.graph import facts, walks
 from jaxkern._rewrite.graph.nodes import FLOATS, Mismatch, Node, Value, is_cast, is_narrowing, is_row_view
 from jaxkern._rewrite.graph.walks import readers, unbroadcast
-from jaxkern._rewrite.read import labels
+from jaxkern._rewrite.read import labels, pointwise
 from jaxkern._rewrite.read import statistics as st
 from jaxkern._rewrite.read.algebra import Quantity, RowAlgebra
 from jaxkern._rewrite.read.polynomial import ONE, ZERO, Polynomial
@@ -218,11 +218,9 @@ def _is_weighted_log_softmax(node: Node) -> bool:
 
 def _is_librarys(node: Node, name: str, inputs: int = 1) -> bool:
     """Whether it is this function of JAX or optax, over the last axis. With a derivative rule, each is one node."""
-    if node.name != "custom_jvp_call" or len(node.inputs) != inputs or len(node.outputs) != 1:
+    if pointwise.library_function(node) != name or len(node.inputs) != inputs or len(node.outputs) != 1:
         return False
     body, last = node.params["call_jaxpr"], len(node.inputs[0].shape) - 1
-    if body.debug_info.func_name != name or sources.is_users_function(body):
-        return False
     eqns = [each for eqn in body.eqns for each in (eqn.params["jaxpr"].eqns if eqn.primitive.name == "jit" else [eqn])]
     moves_axes = any(eqn.primitive.name == "transpose" for eqn in eqns)  # vmap can make it do so.
     sums = [eqn.params for eqn in eqns if eqn.primitive.name == "reduce_sum"]

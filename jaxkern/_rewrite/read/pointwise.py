@@ -1,7 +1,7 @@
 """Rough readings of a run of elementwise work: where it starts and ends, and whether it holds a softmax."""
 
 from jaxkern._ops.softmax.kernels import Softmax
-from jaxkern._rewrite.graph import walks
+from jaxkern._rewrite.graph import sources, walks
 from jaxkern._rewrite.graph.nodes import ELEMENTWISE, LAYOUTS, Node, Value, is_view
 
 CALLS = ("custom_jvp_call", "custom_vjp_call", "remat2")
@@ -11,6 +11,13 @@ def is_pointwise(node: Node) -> bool:
     if node.name in CALLS:
         return len(node.outputs) == 1 and [x.shape for x in node.inputs if x.shape] == [node.output.shape]
     return node.name in ELEMENTWISE | LAYOUTS | {"pad", "rev"}
+
+
+def library_function(node: Node) -> str | None:
+    """Its name, if the node calls a function of JAX or the like that has a derivative rule, and so is one node."""
+    if node.name != "custom_jvp_call" or sources.is_users_function(body := node.params["call_jaxpr"]):
+        return None
+    return body.debug_info.func_name
 
 
 def is_softmax(node: Node) -> bool:

@@ -5,11 +5,11 @@ import math
 
 from jaxkern._ops.attention.masks import HIDES
 from jaxkern._ops.softmax.kernels import Softmax
-from jaxkern._rewrite.graph import facts, sources, walks
+from jaxkern._rewrite.graph import facts, walks
 from jaxkern._rewrite.graph.canonical import canonicalize
 from jaxkern._rewrite.graph.graph import Context, Graph
 from jaxkern._rewrite.graph.nodes import Facts, Mismatch, Node, Value, is_cast, is_view
-from jaxkern._rewrite.read import axes, masks
+from jaxkern._rewrite.read import axes, masks, pointwise
 from jaxkern._rewrite.read.axes import Operand, Order
 from jaxkern._rewrite.read.masks import Condition, Term
 from jaxkern._rewrite.read.scores import Factor, Scores, Stage
@@ -265,6 +265,4 @@ def _reciprocal(operand: Operand) -> Operand | None:
 
 def _is_jaxs_own(node: Node) -> bool:
     """Since JAX 0.12, its softmax and its logsumexp have derivative rules, and so are one node each."""
-    if node.name != "custom_jvp_call" or sources.is_users_function(body := node.params["call_jaxpr"]):
-        return False
-    return body.debug_info.func_name in ("_softmax", "_logsumexp_impl")
+    return pointwise.library_function(node) in ("_softmax", "_logsumexp_impl")

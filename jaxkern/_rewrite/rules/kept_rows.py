@@ -22,9 +22,11 @@ class Match(NamedTuple):
 
 
 def match(graph: Graph, node: Node) -> Match | None:
+    if not slices_rows(node):
+        return None
     logits = walks.behind(node.inputs[0], lambda step: step.name == "stop_gradient")
     cuts = walks.downstream(logits, lambda user: user.name == "stop_gradient")
-    if not slices_rows(node) or any(each.name != "slice" or each.params != node.params for each in cuts):
+    if any(each.name != "slice" or each.params != node.params for each in cuts):
         return None
     ends = walks.downstream(node.output, lambda user: is_view(user) or user.name == "stop_gradient")
     if not any(end.op(CrossEntropy) or end.op(PairedSums) for end in ends) or not (head := Contraction.of(logits)):

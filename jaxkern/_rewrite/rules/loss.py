@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._ops.softmax.pairs import Side
+from jaxkern._ops.softmax.pairs import Pair, Side
 from jaxkern._ops.softmax.reference import Statistics, checked
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value
@@ -106,8 +106,7 @@ def build(found: Match) -> Replacement:
         given = given.reshape(rows)
         nearest = labels.nearest_class(given, width, by_gather=algebra.gathers)
         sums = {
-            pair: kernel(op, DIVERGENCE if op.pair.losses[1] else NAME, tuple(map(side, pair)), backend)
-            for pair, op in launches.pairs.items()
+            pair: kernel(op, name_of(op.pair), tuple(map(side, pair)), backend) for pair, op in launches.pairs.items()
         }
         quantities, undefined = launches.arrays({source: single(source) for source in launches.singles}, sums)
         for quantity, array in zip(operands, others, strict=True):
@@ -125,7 +124,12 @@ def build(found: Match) -> Replacement:
         return list(map(value_of, results))
 
     inputs = sources, algebra.labels, list(operands.values())
-    return Replacement(results, replacement, inputs, op=DIVERGENCE if launches.has_divergence else NAME)
+    return Replacement(results, replacement, inputs, op=name_of(*(op.pair for op in launches.pairs.values())))
+
+
+def name_of(*pairs: Pair) -> str:
+    """What `explain` and `skip` call a loss that is made of these."""
+    return DIVERGENCE if any(pair.losses[1] for pair in pairs) else NAME
 
 
 def _slice_of_rows(algebra: LossAlgebra) -> Node | None:

@@ -67,10 +67,6 @@ class Launches:
                 singles[source] = CrossEntropy(Loss(asked=frozenset(name for name in wanted if wanted[name])))
         return cls(singles, pairs, probabilities)
 
-    @property
-    def has_divergence(self) -> bool:
-        return any(op.pair.losses[1] for op in self.pairs.values())
-
     def from_results(self, form: Polynomial, width: int) -> Polynomial:
         """In the quantities that `arrays` has."""
 

@@ -54,7 +54,7 @@ def build(found: Match) -> Replacement:
             Side(each.for_kept_rows(values), jax.tree.map(jnp.ravel, bias))
             for each, (values, bias) in zip(before, entering, strict=True)
         )
-        return kernel(PairedSums(pair), loss.DIVERGENCE if pair.losses[1] else loss.NAME, sides, node.call.backend)
+        return kernel(PairedSums(pair), loss.name_of(pair), sides, node.call.backend)
 
     made = [
         change
