@@ -88,10 +88,10 @@ def resume(checkpoints: ocp.CheckpointManager, trained: Any, run: dict[str, Any]
                 saved | {"model": os.path.abspath(saved["model"])},
                 run | {"model": os.path.abspath(args.model)},
             )
-        if changed := [name for name, value in ({"lora": 0} | saved).items() if value != run.get(name)]:
-            sys.exit(f"error: {args.output} holds a run with another {changed[0]}; choose another --output")
         if not saved:
             raise ValueError("its metadata is missing")
+        if changed := [name for name, value in ({"lora": 0} | saved).items() if value != run.get(name)]:
+            sys.exit(f"error: {args.output} holds a run with another {changed[0]}; choose another --output")
         nnx.update(trained, checkpoints.restore(done, args=ocp.args.StandardRestore(checkpointed(trained, args))))
     except Exception as error:  # orbax and tensorstore raise many kinds, and bare ones.
         cause = str(error).partition("\n")[0][:200]
