@@ -52,6 +52,10 @@ def matrix_cotangent(x: jax.Array, dy: jax.Array, *, transposed: bool, dtype: An
     return _dot(*((dy, x) if transposed else (x, dy)), rows, rows, dtype)
 
 
+def bias_cotangent(dy: jax.Array) -> jax.Array:
+    return jnp.sum(dy, tuple(range(dy.ndim - 1)), jnp.float32)
+
+
 def aliases[T](x: T, count: int) -> tuple[T, ...]:
     """One for each matmul of x. XLA would merge those, and copy their other operands side by side to do so.
 

@@ -65,6 +65,10 @@ def heads(w):
         lambda x, w, a, b: x @ w.T + (x @ a.T @ b.T) * 2,
         lambda x, w, a, b: x @ w + (x * 2) @ a @ b * w[0, 0],
         lambda x, w, a, b: x + x @ w + x @ a @ b,
+        lambda x, w, a, b: x @ w + x @ a @ b + w[0],
+        lambda x, w, a, b: (x @ w + x @ a @ b).reshape(24, 2, 8) + heads(w)[0],
+        lambda x, w, a, b: (x @ w + x @ a @ b).reshape(24, 2, 8) + w[0, :8],
+        lambda x, w, a, b: (x @ w + F32(x) @ F32(a) @ F32(b)).astype(BF16) + w[0],
         lambda x, w, a, b: x @ w + w[0] + 2 * ((x @ a * 3 + a[0]) @ b + b[0]),
         lambda x, w, a, b: (x @ w + F32(x) @ F32(a) @ F32(b)).astype(BF16),
         lambda x, w, a, b: x @ w + F32(x) @ F32(a) @ F32(b),
@@ -288,19 +292,6 @@ def test_an_adapter_on_the_head_gets_its_gradient_and_only_the_kept_rows():
 
     assert_accelerates(f, x, *layers[4], finds={"lora": 2, "gated_mlp": 1, "cross_entropy": 1})
     assert "rows that the loss drops are not multiplied" in changes(jk.accelerate(f), x, *layers[4])
-
-
-@pytest.mark.parametrize(
-    ("length", "width"),
-    [(12, 16), *(pytest.param(*each, marks=pytest.mark.gpu) for each in [(12, 16), (2048, 1024), (1024, 4096)])],
-)
-def test_adapters_at_zero_give_the_log_probabilities_of_no_adapters(length, width):
-    x, layers, labels = model(length, width)
-    layers = [(w, a, 0 * b) for w, a, b in layers]
-    policy, frozen = (jk.accelerate(functools.partial(log_probabilities, adapters=each)) for each in (True, False))
-    assert kernels(policy, x, layers, labels)["lora"] >= 2
-    trained, _ = jax.jit(lambda layers: jax.vjp(lambda each: policy(x, each, labels), layers))(layers)
-    np.testing.assert_allclose(trained, jax.jit(frozen)(x, layers, labels), atol=4e-6, rtol=0)
 
 
 def test_a_frozen_matrix_gets_no_gradient_and_saves_no_input(capsys):

@@ -55,7 +55,7 @@ def test_a_softmax_between_two_matmuls(attention):
         (lambda x, gate, up, down: jax.nn.leaky_relu(x @ up) @ down, "mlp", "between its matmuls"),
         (lambda x, gate, up, down: jax.nn.softplus(x @ up) @ down, "mlp", "the kernels take silu"),
         (lambda x, gate, up, down: (jnp.tanh(x @ gate) * (x @ up)) @ down, "gated_mlp", "another activation"),
-        (lambda x, gate, up, down: jax.nn.gelu(x @ up + x[::-1] @ gate[:, :2] @ up[:2]) @ down, "mlp", "added term"),
+        (lambda x, gate, up, down: jax.nn.gelu(x @ up + x[:, :1] @ gate) @ down, "mlp", "added term"),
         (lambda x, gate, up, down: jax.nn.gelu(x @ up * 2) @ down, "mlp", "scaled by 2"),
         (lambda x, gate, up, down: jax.nn.gelu(x @ jnp.stack([gate, up])) @ down, "mlp", "batch axis"),
         (lambda x, gate, up, down: jnp.concatenate([jax.nn.gelu(x @ up[:, :24]), x], -1) @ down, "mlp", "concatenate"),

@@ -128,6 +128,10 @@ def with_hidden(x, gate, up, down):
     return hidden @ down, hidden
 
 
+def test_a_hidden_layer_that_is_also_returned(fused_product):
+    assert_accelerates(with_hidden, *ARGS, finds={"gated_mlp": 1})
+
+
 def with_gate(x, gate, up, down):
     g = x @ gate
     return (jax.nn.silu(g) * (x @ up)) @ down, g
@@ -141,7 +145,6 @@ def with_dropout(x, gate, up, down):
     ("mlp", "because"),
     [
         (with_dropout, "has dropout"),
-        (with_hidden, "also returned"),
         (with_gate, "also returned"),
         (lambda x, gate, up, down: (jax.nn.silu(x @ gate) * (x[::-1] @ up)) @ down, "not matmuls of the same array"),
         (lambda *args: gated(jax.nn.silu)(*map(F32, args)), "x is float32"),

@@ -4,7 +4,7 @@ import dataclasses
 import functools
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import jax
 
@@ -22,6 +22,11 @@ from jaxkern._ops.lora.reference import Operands, Options
 NAME = "lora"
 
 
+class Summands(NamedTuple):
+    terms: tuple[Term, ...]  # Of one matrix each. The last is the adapters'.
+    bias: Any = None  # The first matmul's.
+
+
 @dataclasses.dataclass(frozen=True)
 class Lora(Composite):
     """Returns one result for each matrix."""
@@ -32,7 +37,8 @@ class Lora(Composite):
         columns = [f"Columns{i}" for i in range(len(operands.matrices))]
         matrices = tuple(f"{each} In" if self.options.transposed else f"In {each}" for each in columns)
         adapters = tuple(adapter.axes("In", each) for adapter, each in zip(operands.adapters, columns, strict=True))
-        return Signature(Operands("*rows In", matrices, adapters), tuple(f"*rows {each}" for each in columns))
+        axes = Operands("*rows In", matrices, adapters, tuple(columns))
+        return Signature(axes, tuple(f"*rows {each}" for each in columns))
 
     def obstacle(self, operands: Operands) -> str | None:
         dtype = operands.x.dtype
@@ -47,18 +53,18 @@ class Lora(Composite):
         return tuple(map(functools.partial(self.options.reference, operands.x), *operands[1:]))
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
-        (x, matrices, _), adapters = operands, thin.cast(operands.adapters, operands.x.dtype)
+        (x, matrices, _, biases), adapters = operands, thin.cast(operands.adapters, operands.x.dtype)
         reduced, kernel = thin.reduced(x, adapters), Matmuls(self.options, counted_by_explain=True)
-        xs = dot.aliases(x, len(matrices))
+        xs, transposed = dot.aliases(x, len(matrices)), self.options.transposed
         results = tuple(
-            kernel.summed(backend, Term(x, (matrix,)), thin.term([adapter], [own], transposed=self.options.transposed))
-            for x, matrix, adapter, own in zip(xs, matrices, adapters, reduced, strict=True)
+            kernel.summed(backend, Term(x, (matrix,)), thin.term([adapter], [own], transposed=transposed), bias=bias)
+            for x, matrix, adapter, own, bias in zip(xs, matrices, adapters, reduced, biases, strict=True)
         )
         reads_x = differentiated and (any(differentiated.matrices) or thin.reads_input(differentiated.adapters))
-        return results, (Operands(x if reads_x else None, matrices, adapters), reduced)
+        return results, (x if reads_x else None, matrices, adapters, reduced)
 
     def backward(self, backend: Backend, saved: Any, cotangents: Any, dtypes: Operands) -> Operands:
-        ((x, matrices, adapters), reduced), transposed = saved, self.options.transposed
+        (x, matrices, adapters, reduced), transposed = saved, self.options.transposed
         dys = [None if dy is None else dy.astype(dtypes.x) for dy in cotangents]
         own = thin.cotangents(x, adapters, reduced, dys, transposed=not transposed)
         of_matrix = functools.partial(dot.matrix_cotangent, transposed=transposed, dtype=dtypes.x)
@@ -67,6 +73,7 @@ class Lora(Composite):
             x=input_cotangent(backend, dys, matrices, own, transposed=transposed),
             matrices=tuple(None if x is None or dy is None else of_matrix(x, dy) for x, dy in pairs),
             adapters=own.adapters,
+            biases=tuple(jax.tree.map(dot.bias_cotangent, dys)),
         )
 
 
@@ -76,45 +83,51 @@ def input_cotangent(
     """Of the array that these matrices and their adapters read."""
     terms = [Term(dy, (matrix,)) for dy, matrix in zip(dys, matrices, strict=True) if dy is not None]
     kernel = Matmuls(Options(not transposed))
-    dx = kernel.summed(backend, *terms, own.term) if own.term else kernel.one_by_one(terms)
+    dx = kernel.summed(backend, *terms, own.term) if own.term else kernel.one_by_one(Summands(tuple(terms)))
     return dx if own.masked is None else dx + own.masked
 
 
 @dataclasses.dataclass(frozen=True)
 class Matmuls(Kernel):
-    """The sum of a tuple of `Term`s, of one matrix each. The last is the adapters'."""
+    """The sum of `Summands`."""
 
     options: Options
     counted_by_explain: bool = False  # type: ignore[misc]
 
-    def summed(self, backend: Backend, *terms: Term | None) -> jax.Array:
+    def summed(self, backend: Backend, *terms: Term | None, bias: jax.Array | None = None) -> jax.Array:
         """On several devices a term's sum may be split, which XLA then has to see."""
-        given = tuple(filter(None, terms))
-        is_plain = len(given) == 1 or partition.device_count(given) > 1
+        given = Summands(tuple(filter(None, terms)), bias)
+        is_plain = len(given.terms) == 1 or partition.device_count(given) > 1
         return self.one_by_one(given) if is_plain else self(backend, given)
 
-    def signature_for(self, terms: tuple[Term, ...]) -> Signature:
+    def signature_for(self, summands: Summands) -> Signature:
         matrix = "columns In{}" if self.options.transposed else "In{} columns"
-        return Signature(tuple(Term(f"*rows In{i}", matrix.format(i)) for i in range(len(terms))), "*rows columns")
+        terms = tuple(Term(f"*rows In{i}", matrix.format(i)) for i in range(len(summands.terms)))
+        return Signature(Summands(terms, "columns"), "*rows columns")
 
-    def reference(self, terms: tuple[Term, ...]) -> jax.Array:
-        (x, (matrix,)), *others = terms
-        return self.options.sum(x, matrix, *dot.sums(others, transposed=self.options.transposed))
+    def reference(self, summands: Summands) -> jax.Array:
+        ((x, (matrix,)), *others), bias = summands
+        return self.options.sum(x, matrix, bias, *dot.sums(others, transposed=self.options.transposed))
 
-    def one_by_one(self, terms: Sequence[Term]) -> jax.Array:
+    def one_by_one(self, summands: Summands) -> jax.Array:
         """cuBLAS adds each matmul to the sum so far."""
+        terms, bias = summands
         if self.options.wide and len(terms) > 1:
-            return self.reference(tuple(terms))
-        results = (dot.project(x, matrix, transposed=self.options.transposed) for x, (matrix,) in terms)
-        return functools.reduce(lambda total, y: y + total, results)  # XLA looks for the matmul on the left.
+            return self.reference(summands)
+        first, *others = (dot.project(x, matrix, transposed=self.options.transposed) for x, (matrix,) in terms)
+        # XLA looks for the matmul on the left.
+        return functools.reduce(lambda total, y: y + total, others, dot.add_bias(first, bias))
 
-    def launch(self, target: Target, terms: tuple[Term, ...]) -> jax.Array:
-        (x, matrices), transposed = terms[0], self.options.transposed
+    def launch(self, target: Target, summands: Summands) -> jax.Array:
+        (terms, bias), transposed = summands, self.options.transposed
+        x, matrices = terms[0]
         rows, columns = math.prod(x.shape[:-1]), matrices[0].shape[int(not transposed)]
         widths = (each.x.shape[-1] for each in terms[:-1])
         is_slower = any(plan.drawback(rows, width, columns, max_width=plans.max_width(columns)) for width in widths)
-        if self.options.wide or target.card.compute_capability != "9.0" or (is_slower and not target.interpret):
-            return self.one_by_one(terms)
+        # XLA decides whether a matmul is rounded before its bias, and has to do so as in a model without adapters.
+        needs_xla = self.options.wide or bias is not None or target.card.compute_capability != "9.0"
+        if needs_xla or (is_slower and not target.interpret):
+            return self.one_by_one(summands)
         return map_product(
             lambda products, *_: Outputs(products[0]),
             x,

@@ -33,25 +33,28 @@ class Operands(NamedTuple):
     x: Any
     matrices: Any  # Several may read the same x.
     adapters: Any  # One for each matrix.
+    biases: Any  # One for each matrix, or None.
 
 
 @dataclasses.dataclass(frozen=True)
 class Options:
     """A transposed matrix is (columns, width).
 
-    A `wide` result is float32: the matmul's own result, rounded as ever, plus the adapter's. Any other is rounded once.
+    A `wide` result is float32: the matmul's own result, rounded as ever, plus the adapter's. A matmul with a bias is
+    rounded before its adapter is added too, as it would be without one. Any other sum is rounded once.
     """
 
     transposed: bool = False
     wide: bool = False
 
-    def reference(self, x: jax.Array, matrix: jax.Array, adapter: Adapter | None) -> jax.Array:
-        if adapter is None:
-            return dot.project(x, matrix, transposed=self.transposed)
-        return self.sum(x, matrix, adapter.reference(x))
+    def reference(self, x: jax.Array, matrix: jax.Array, adapter: Adapter | None, bias: jax.Array | None) -> jax.Array:
+        return self.sum(x, matrix, bias, adapter and adapter.reference(x))
 
-    def sum(self, x: jax.Array, matrix: jax.Array, added: jax.Array) -> jax.Array:
-        """`x @ matrix + added`, where that term is float32."""
-        if self.wide:
-            return precision.rounded(dot.project(x, matrix, transposed=self.transposed), x.dtype) + added
-        return (dot.project(x, matrix, transposed=self.transposed, dtype=jnp.float32) + added).astype(x.dtype)
+    def sum(self, x: jax.Array, matrix: jax.Array, bias: jax.Array | None, added: jax.Array | None) -> jax.Array:
+        """`x @ matrix + bias + added`, where that last term is float32."""
+        if added is not None and bias is None and not self.wide:
+            return (dot.project(x, matrix, transposed=self.transposed, dtype=jnp.float32) + added).astype(x.dtype)
+        y = dot.add_bias(dot.project(x, matrix, transposed=self.transposed), bias)
+        if added is None:
+            return y
+        return precision.rounded(y, x.dtype) + added if self.wide else y + added.astype(x.dtype)

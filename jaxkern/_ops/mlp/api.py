@@ -3,7 +3,6 @@
 import jax
 from jax.typing import ArrayLike
 
-from jaxkern._core import dot
 from jaxkern._core.backend import Backend
 from jaxkern._ops.mlp import reference
 from jaxkern._ops.mlp.kernels import Mlp
@@ -52,5 +51,5 @@ def mlp(
     >>> jk.mlp(jnp.array([[2.0], [-2.0]]), one, one, jnp.ones(1), activation="relu2").tolist()
     [[9.0], [0.0]]
     """
-    operands, down_bias = reference.checked_plain(x, up, down, up_bias, down_bias)
-    return dot.add_bias(Mlp(reference.Options(activation)).apply("mlp", operands, backend), down_bias)
+    operands = reference.checked_plain(x, up, down, up_bias, down_bias)
+    return Mlp(reference.Options(activation)).apply("mlp", operands, backend)

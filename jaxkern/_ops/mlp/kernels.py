@@ -23,7 +23,7 @@ from jaxkern._gpu.card import Target
 from jaxkern._ops.lora import kernels as lora
 from jaxkern._ops.lora import thin
 from jaxkern._ops.mlp import formulas, plans
-from jaxkern._ops.mlp.reference import Operands, Options
+from jaxkern._ops.mlp.reference import Operands, Options, with_addends
 
 HIDDEN = "*rows hidden"
 
@@ -37,13 +37,14 @@ class ForwardOperands(NamedTuple):
     term: Any
     biases: Any
     adapters: Any = None  # Their `Term`.
+    addends: Any = None
 
 
 class BackwardOperands(NamedTuple):
     slopes: Any  # First, so that the devices split the work as they did in the forward pass.
     term: Any  # The cotangent of the MLP's result, and the last matrix.
-    adapter: Any = None  # The `Term` of that matrix's adapter,
-    masked: Any = None  # or its part of the hidden layer's cotangent, if it has dropout.
+    adapter: Any = None  # The `Term` of that matrix's adapter.
+    addend: Any = None  # The rest of the hidden layer's cotangent: from an adapter with dropout, or any other reader.
 
 
 class Cotangents(NamedTuple):
@@ -62,10 +63,12 @@ class Mlp(Composite):
             matrices=_matrix_axes("In", self.options.transposed),
             biases="hidden",
             down=_matrix_axes("out", not self.options.down.transposed),
+            down_bias="out",
             adapters=operands.adapters and tuple(each and each.axes("In", "hidden") for each in operands.adapters),
             down_adapter=operands.down_adapter and operands.down_adapter.axes("hidden", "out"),
+            addends=HIDDEN,
         )
-        return Signature(axes, results="*rows out")
+        return Signature(axes, results=("*rows out", HIDDEN) if self.options.returns_hidden else "*rows out")
 
     def obstacle(self, operands: Operands) -> str | None:
         return plan.obstacle(operands.x.dtype)
@@ -76,36 +79,43 @@ class Mlp(Composite):
         drawbacks = (plan.drawback(math.prod(rows), each, hidden, max_width=plans.MAX_WIDTH) for each in (width, out))
         return next(filter(None, drawbacks), None)
 
-    def reference(self, operands: Operands) -> jax.Array:
+    def reference(self, operands: Operands) -> Any:
         return self.options.reference(operands)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
         (x, matrices, biases, down, *_), options = operands, self.options
         first, last = (thin.cast(each, x.dtype) for each in (operands.each_adapter, [operands.down_adapter]))
         reduced, is_own_slope = thin.reduced(x, first), _is_own_slope(options, matrices)
-        given = ForwardOperands(Term(x, matrices), biases, thin.term(first, reduced, transposed=options.transposed))
+        of_adapters = thin.term(first, reduced, transposed=options.transposed)
+        given = ForwardOperands(Term(x, matrices), biases, of_adapters, operands.addends)
         kernel = Forward(options, bool(differentiated) and not is_own_slope, adapted=any((*first, *last)))
         hidden, slopes = self._constrained(kernel(backend, given))
         last_reduced = thin.reduced(hidden, last)
         added = thin.term(last, last_reduced, transposed=options.down.transposed)
-        y = lora.Matmuls(options.down).summed(backend, Term(hidden, (down,)), added)
+        y = lora.Matmuls(options.down).summed(backend, Term(hidden, (down,)), added, bias=operands.down_bias)
+        results = (y, hidden) if options.returns_hidden else y
         if not differentiated:
-            return y, None
+            return results, None
         # A frozen matrix needs no input for a gradient.
         x = x if any(differentiated.matrices) or thin.reads_input(differentiated.each_adapter) else None
         kept = hidden if differentiated.down or thin.reads_input([differentiated.down_adapter]) else None
-        return y, (
+        return results, (
             (x, matrices, first, reduced),
             (hidden,) if is_own_slope else slopes,
             (kept, down, last, last_reduced),
         )
 
-    def backward(self, backend: Backend, saved: Any, dy: jax.Array, dtypes: Operands) -> Operands:
+    def backward(self, backend: Backend, saved: Any, cotangents: Any, dtypes: Operands) -> Operands:
         (x, matrices, first, reduced), slopes, (hidden, down, last, last_reduced) = saved
-        options, dy = self.options, dy.astype(dtypes.x)
+        options = self.options
+        dy, dhidden = cotangents if options.returns_hidden else (cotangents, None)
+        if dy is None:
+            dy = jnp.zeros_like(dot.project(slopes[0], down, transposed=options.down.transposed))
+        dy = dy.astype(dtypes.x)
         of_last = thin.cotangents(hidden, last, last_reduced, [dy], transposed=not options.down.transposed)
         kernel = Backward(options, biased=tuple(each is not None for each in dtypes.biases))
-        dproducts, dbiases = kernel(backend, BackwardOperands(slopes, Term(dy, (down,)), of_last.term, of_last.masked))
+        addend = dhidden if of_last.masked is None else with_addends([of_last.masked], [dhidden])[0]
+        dproducts, dbiases = kernel(backend, BackwardOperands(slopes, Term(dy, (down,)), of_last.term, addend))
         dproducts = self._constrained(dproducts)
         of_first = thin.cotangents(x, first, reduced, dproducts, transposed=not options.transposed)
 
@@ -117,8 +127,10 @@ class Mlp(Composite):
             matrices=tuple(map(of_matrix, dot.aliases(x, len(matrices)), dproducts)),
             biases=dbiases,
             down=of_matrix(hidden, dy, options.down.transposed),
+            down_bias=dot.bias_cotangent(dy),
             adapters=dtypes.adapters and of_first.adapters,
             down_adapter=of_last.adapters[0],
+            addends=dtypes.addends and dproducts,
         )
 
     def _constrained[T](self, arrays: T) -> T:
@@ -139,32 +151,34 @@ class Forward(Kernel):
 
     def signature_for(self, operands: ForwardOperands) -> Signature:
         term, adapters = (_term_axes(each, self.options.transposed) for each in ("In", "Rank"))
-        return Signature(ForwardOperands(term, "hidden", operands.adapters and adapters), results=HIDDEN)
+        return Signature(ForwardOperands(term, "hidden", operands.adapters and adapters, HIDDEN), results=HIDDEN)
 
     def without_unused(self, used: Activated) -> Kernel | None:
         return dataclasses.replace(self, saves_slopes=False) if self.saves_slopes and not any(used.slopes) else None
 
     def reference(self, operands: ForwardOperands) -> Activated:
-        term, biases, adapters = operands
-        products = dot.sums([term, *filter(None, [adapters])], transposed=self.options.transposed)
+        term, biases, adapters, addends = operands
+        products = with_addends(
+            dot.sums([term, *filter(None, [adapters])], transposed=self.options.transposed), addends
+        )
         hidden, pullback = jax.vjp(self.options.hidden, *map(dot.add_bias, products, biases))
         slopes = pullback(jnp.ones_like(hidden)) if self.saves_slopes else (None,) * len(products)
         return jax.tree.map(lambda each: each.astype(term.x.dtype), Activated(hidden, slopes))
 
     def launch(self, target: Target, operands: ForwardOperands) -> Activated:
         def formula(products: list[jax.Array], _: jax.Array, given: Inputs) -> Outputs:
-            first, *factor = (y if b is None else y + b for y, b in zip(products, given.per_column, strict=True))
+            first, *factor = with_addends(with_addends(products, given.elements), given.per_column)
             y, slope = formulas.WITH_SLOPE[self.options.activation](first)
             result = Activated(y * factor[0], (slope * factor[0], y)) if factor else Activated(y, (slope,))
             return Outputs(result if self.saves_slopes else result._replace(slopes=(None,) * len(products)))
 
-        (x, matrices), biases, adapters = operands
+        (x, matrices), biases, adapters, addends = operands
         width, hidden = matrices[0].shape[:: -1 if self.options.transposed else 1]
         return map_product(
             formula,
             x,
             matrices,
-            Inputs(per_column=biases),
+            Inputs(elements=addends, per_column=biases),
             added=list(filter(None, [adapters])),
             transposed=self.options.transposed,
             plan=self.plan or plans.forward(width, hidden, len(matrices)),
@@ -186,21 +200,21 @@ class Backward(Kernel):
         return Signature(axes, Cotangents(HIDDEN, "hidden"))
 
     def reference(self, operands: BackwardOperands) -> Cotangents:
-        slopes, term, adapter, masked = operands
+        slopes, term, adapter, addend = operands
         (dhidden,) = dot.sums([term, *filter(None, [adapter])], transposed=not self.options.down.transposed)
-        outputs = self._formula(dhidden, *jax.tree.map(lambda each: each.astype(jnp.float32), (slopes, masked)))
+        outputs = self._formula(dhidden, *jax.tree.map(lambda each: each.astype(jnp.float32), (slopes, addend)))
         return Cotangents(
             products=jax.tree.map(lambda each: each.astype(term.x.dtype), outputs.elements),
-            biases=jax.tree.map(lambda each: jnp.sum(each, tuple(range(each.ndim - 1))), outputs.column_sums),
+            biases=jax.tree.map(dot.bias_cotangent, outputs.column_sums),
         )
 
     def launch(self, target: Target, operands: BackwardOperands) -> Cotangents:
-        slopes, (dy, down), adapter, masked = operands
+        slopes, (dy, down), adapter, addend = operands
         outputs = map_product(
             lambda products, _, given: self._formula(products[0], *given.elements),
             dy,
             down,
-            Inputs(elements=(slopes, masked)),
+            Inputs(elements=(slopes, addend)),
             added=list(filter(None, [adapter])),
             transposed=not self.options.down.transposed,
             plan=self.plan or plans.backward(dy.shape[-1], slopes[0].shape[-1]),
@@ -209,8 +223,8 @@ class Backward(Kernel):
         )
         return Cotangents(outputs.elements, outputs.column_sums)
 
-    def _formula(self, dhidden: jax.Array, slopes: Any, masked: jax.Array | None) -> Outputs:
-        dhidden = dhidden if masked is None else dhidden + masked
+    def _formula(self, dhidden: jax.Array, slopes: Any, addend: jax.Array | None) -> Outputs:
+        dhidden = dhidden if addend is None else dhidden + addend
         if _is_own_slope(self.options, slopes):
             products = (jnp.where(slopes[0] > 0, dhidden, 0.0),)
         else:

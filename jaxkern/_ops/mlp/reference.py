@@ -2,14 +2,15 @@
 
 import dataclasses
 import functools
-from collections.abc import Callable
+import itertools
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax.typing import ArrayLike
 
-from jaxkern._core import checks, dot, precision
+from jaxkern._core import checks, precision
 from jaxkern._ops.lora import reference as lora
 
 ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
@@ -22,14 +23,16 @@ ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
 
 
 class Operands(NamedTuple):
-    """All have one dtype, except the biases and the adapters. Only `accelerate` passes adapters."""
+    """All have one dtype, except the biases and the adapters. Only `accelerate` passes adapters and addends."""
 
     x: Any
     matrices: Any  # The one whose product is activated, then that of a gated MLP's other factor.
     biases: Any  # One for each of those, or None.
     down: Any
+    down_bias: Any = None
     adapters: Any = None  # One for each of `matrices`, or None.
     down_adapter: Any = None
+    addends: Any = None  # Likewise: what is added to each of those matmuls, in the hidden layer's shape.
 
     @property
     def each_adapter(self) -> tuple[lora.Adapter | None, ...]:
@@ -38,11 +41,15 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A transposed matrix is (out, in). Only `accelerate` passes such."""
+    """Only `accelerate` sets more than the activation.
+
+    A transposed matrix is (out, in). With `returns_hidden`, the result is a pair whose second is the hidden layer.
+    """
 
     activation: str
     transposed: bool = False
     down: lora.Options = dataclasses.field(default_factory=lora.Options)
+    returns_hidden: bool = False
 
     def __post_init__(self) -> None:
         if not isinstance(self.activation, str) or self.activation not in ACTIVATIONS:
@@ -51,12 +58,20 @@ class Options:
     def hidden(self, first: jax.Array, *factors: jax.Array) -> jax.Array:
         return functools.reduce(jnp.multiply, factors, ACTIVATIONS[self.activation](first))
 
-    def reference(self, operands: Operands) -> jax.Array:
+    def reference(self, operands: Operands) -> Any:
         """As stock code has it, so that XLA makes the same fusions. The activation is recomputed."""
         matmul = functools.partial(lora.Options(self.transposed).reference, operands.x)
-        products = map(dot.add_bias, map(matmul, operands.matrices, operands.each_adapter), operands.biases)
-        hidden = self.hidden if self.activation == "relu" else jax.checkpoint(self.hidden)
-        return self.down.reference(hidden(*products), operands.down, operands.down_adapter)
+        products = with_addends(
+            map(matmul, operands.matrices, operands.each_adapter, operands.biases), operands.addends
+        )
+        hidden = (self.hidden if self.activation == "relu" else jax.checkpoint(self.hidden))(*products)
+        y = self.down.reference(hidden, operands.down, operands.down_adapter, operands.down_bias)
+        return (y, hidden) if self.returns_hidden else y
+
+
+def with_addends(products: Iterable[jax.Array], addends: Sequence[jax.Array | None] | None) -> list[jax.Array]:
+    pairs = itertools.zip_longest(products, addends or ())
+    return [y if addend is None else y + addend.astype(y.dtype) for y, addend in pairs]
 
 
 def checked_gated(x: Any, gate: Any, up: Any, down: Any) -> Operands:
@@ -64,14 +79,13 @@ def checked_gated(x: Any, gate: Any, up: Any, down: Any) -> Operands:
     return Operands(x, (gate, up), (None, None), down)
 
 
-def checked_plain(x: Any, up: Any, down: Any, up_bias: Any, down_bias: Any) -> tuple[Operands, jax.Array | None]:
-    """The operands, and the bias to add to their result."""
+def checked_plain(x: Any, up: Any, down: Any, up_bias: Any, down_bias: Any) -> Operands:
     x, (up, down) = _checked(x, up=up, down=down)
     up_bias, down_bias = (
         None if bias is None else checks.floats(name, bias, shape=matrix.shape[1:])
         for name, bias, matrix in [("up_bias", up_bias, up), ("down_bias", down_bias, down)]
     )
-    return Operands(x, (up,), (up_bias,), down), down_bias
+    return Operands(x, (up,), (up_bias,), down, down_bias)
 
 
 def _checked(x: Any, **given: Any) -> tuple[jax.Array, list[jax.Array]]:
@@ -110,5 +124,4 @@ def mlp(
     activation: str = "gelu",
 ) -> jax.Array:
     """`jaxkern.mlp` in plain jnp."""
-    operands, down_bias = checked_plain(x, up, down, up_bias, down_bias)
-    return dot.add_bias(Options(activation).reference(operands), down_bias)
+    return Options(activation).reference(checked_plain(x, up, down, up_bias, down_bias))

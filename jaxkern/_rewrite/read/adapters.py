@@ -1,5 +1,6 @@
 """A low-rank adapter beside a matmul: `x @ w + scale * (dropout(x) @ a) @ b`, in any layout."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
@@ -21,6 +22,7 @@ from jaxkern._rewrite.graph.nodes import (
     arithmetic_obstacle,
     is_cast,
     is_rearrangement,
+    is_view,
     names_algorithm,
 )
 from jaxkern._rewrite.read import axes
@@ -51,7 +53,8 @@ class Adapted:
 
     Attributes:
         side: Which operand of `dot` is the matrix.
-        steps: The nodes from `dot` to `main`. They may add `terms`, such as a bias or a residual stream.
+        steps: The nodes from `dot` to `main`. They may add the matmul's `bias`, and `terms` such as a residual stream.
+        tail: The nodes after `add`, if that bias comes there.
         branch: The adapter's nodes, from its first matmul on.
         input_steps: Those before that matmul, such as dropout.
         orders: Of x, the matrix, the adapter's arrays and the sum, by name.
@@ -67,6 +70,8 @@ class Adapted:
     columns: Order = ()
     rank: Order = ()
     orders: dict[str, Order] = dataclasses.field(default_factory=dict)
+    bias: Value | None = None
+    tail: list[Node] = dataclasses.field(default_factory=list)
     terms: list[axes.Operand] = dataclasses.field(default_factory=list)
     branch: list[Node] = dataclasses.field(default_factory=list)
     input_steps: list[Node] = dataclasses.field(default_factory=list)
@@ -86,6 +91,7 @@ class Adapted:
                     found = cls(add, main, dot, side, steps)
                     found._read_matmul()
                     found._read_branch(other)
+                    found._read_tail()
                 except Mismatch:
                     continue
                 return found
@@ -112,6 +118,10 @@ class Adapted:
     @property
     def matrix(self) -> Value:
         return self.dot.inputs[self.side]
+
+    @property
+    def result(self) -> Value:
+        return [self.add, *self.tail][-1].output
 
     @property
     def nodes(self) -> list[Node]:
@@ -172,7 +182,7 @@ class Adapted:
         return adapter, functools.reduce(lax.add, biases) if biases else None
 
     def finished(self, y: jax.Array, bias: jax.Array | None, terms: list[jax.Array]) -> jax.Array:
-        """The sum, from the adapted matmul's result in rows and columns."""
+        """The sum, from the adapted matmul's result in rows and columns. `bias` is the adapter's."""
         dimensions = axes.by_dimension(self.orders["sum"], self.add.output.shape)
         y = y.astype(self.add.output.dtype)
         y = axes.arranged(y if bias is None else y + bias.astype(y.dtype), self._result_order, dimensions)
@@ -198,9 +208,29 @@ class Adapted:
         value = self.dot.output
         for node in self.steps:
             if node.name == "add":
-                self.terms.append(_spread(node.inputs[node.inputs[0] is value], order, value))
-            order, value = _after(node, order), node.output
+                term = axes.spread(node.inputs[node.inputs[0] is value], order, value)
+                if self._is_bias(term):
+                    self.bias = term.value
+                else:
+                    self.terms.append(term)
+            order, value = axes.following(node, order), node.output
         self.orders |= {"x": axes.joined(of_x), "matrix": axes.joined(of_matrix), "sum": order}
+
+    def _read_tail(self) -> None:
+        value, tail = self.add.output, list[Node]()
+        while len(value.users) == 1 and not value.pinned and is_view(user := next(iter(value.users))):
+            value, tail = user.output, [*tail, user]
+        add, *others = value.users
+        if add.name == "add" and add.inputs[0] is value and add.output.shape == value.shape:
+            with contextlib.suppress(Mismatch):
+                term = axes.spread(add.inputs[1], self.orders["sum"], value)
+                if self._is_bias(term) and not others and not value.pinned and term.value is not value:
+                    self.bias, self.tail = term.value, [*tail, add]
+
+    def _is_bias(self, term: axes.Operand) -> bool:
+        """Whether cuBLAS could add it to the matmul."""
+        is_first = not self.bias and not self.terms
+        return is_first and term.value.dtype == self.x.dtype and axes.finest(term.order) == axes.finest(self.columns)
 
     def _read_branch(self, value: Value) -> None:
         """From the sum back to x."""
@@ -226,13 +256,13 @@ class Adapted:
         for node in walks.chain(value, _is_step):
             self.branch.append(node)
             if node.name == "add":
-                bias = _spread(node.inputs[1], order, node.output)
+                bias = axes.spread(node.inputs[1], order, node.output)
                 if not set(axes.finest(bias.order)) <= set(axes.finest(columns)):
                     raise Mismatch
                 self.biases.append((bias.value, _Bias(bias.order, len(self.factors), "b" in self.values)))
             elif node.name in ("mul", "div"):
                 self._take_factor(node)
-            value, order = node.inputs[0], _before(node, order)
+            value, order = node.inputs[0], axes.preceding(node, order)
         if not (dot := value.made_by("dot_general")) or dot.params["dimension_numbers"][1][0]:
             raise Mismatch
         self.branch.append(dot)
@@ -242,7 +272,7 @@ class Adapted:
         """The order of the array that `a` multiplies, which has to be x."""
         sources = {self.x: self.orders["x"]}
         for node in walks.chain(self.x, is_rearrangement):
-            sources[node.inputs[0]] = _before(node, sources[node.output])
+            sources[node.inputs[0]] = axes.preceding(node, sources[node.output])
         steps: list[tuple[Node, Value | None]] = []
         while not (source := next((each for each in sources if walks.same(each, value)), None)):
             if not value.node or len(steps) == walks.MAX_CHAIN:
@@ -257,10 +287,10 @@ class Adapted:
             if keep and "keep" in self.values:
                 raise Mismatch
             if keep:
-                self.values["keep"], self.orders["keep"] = _spread(keep, order, node.output)
+                self.values["keep"], self.orders["keep"] = axes.spread(keep, order, node.output)
             elif _scales(node):
                 self._take_factor(node)
-            order = _after(node, order)
+            order = axes.following(node, order)
         self.input_steps = [node for node, _ in steps]
         return order
 
@@ -292,21 +322,6 @@ def _paths(value: Value, sums: int) -> Iterator[list[Node]]:
     elif sums and (add := start.made_by("add")) and len(start.users) == 1:
         for x in (x for x in add.inputs if x.shape == start.shape and add.inputs[0] is not add.inputs[1]):
             yield from ([*path, add, *steps] for path in _paths(x, sums - 1))
-
-
-def _after(node: Node, order: Order) -> Order:
-    return order if (moved := axes.after(node, order)) is None else moved
-
-
-def _before(node: Node, order: Order) -> Order:
-    return order if (moved := axes.before(node, order)) is None else moved
-
-
-def _spread(value: Value, order: Order, result: Value) -> axes.Operand:
-    """An operand of an elementwise node whose result has this order, before it was broadcast."""
-    source, along = walks.unbroadcast(value)
-    dimensions = axes.by_dimension(order, result.shape)
-    return axes.Operand(source, axes.joined(dimensions[i] for i in along))
 
 
 def _free_axes(dot: Node, order: Order, columns: Order) -> tuple[int, list[Order], list[Order]]:

@@ -14,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._rewrite.graph import walks
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_reshape
 
 
@@ -94,6 +95,23 @@ def before(node: Node, order: Order) -> Order | None:
     return joined(
         dimensions[i] for i, length in zip(node.params["broadcast_dimensions"], shape, strict=True) if length != 1
     )
+
+
+def following(node: Node, order: Order) -> Order:
+    """As `after`, for a node that may be elementwise instead."""
+    return order if (moved := after(node, order)) is None else moved
+
+
+def preceding(node: Node, order: Order) -> Order:
+    """As `before`, for a node that may be elementwise instead."""
+    return order if (moved := before(node, order)) is None else moved
+
+
+def spread(value: Value, order: Order, result: Value) -> Operand:
+    """An operand of an elementwise node whose result has this order, before it was broadcast."""
+    source, along = walks.unbroadcast(value)
+    dimensions = by_dimension(order, result.shape)
+    return Operand(source, joined(dimensions[i] for i in along))
 
 
 def of_operand(order: Order, result: Sequence[int], operand: Sequence[int]) -> Order:

@@ -46,8 +46,8 @@ class Contraction:
         dot: A `dot_general`, or a `ragged_dot_general`.
         side: Which of its operands is the matrix.
         steps: The casts, reshapes, transposes, factors and sums after it, each with the columns' axes in its result.
-        addends: Terms as large as the result.
-        adapted: The first of those, if it is a low-rank adapter's.
+        adapted: A low-rank adapter that can join the matmul's sum.
+        addends: Any other terms.
     """
 
     dot: Node
@@ -85,14 +85,14 @@ class Contraction:
         elif is_reshape(node):
             first = next((i for i in reversed(range(len(shape))) if math.prod(shape[i:]) == self.columns), len(shape))
             axes = tuple(range(first, len(shape))) if axes[0] + len(axes) == len(operand.shape) else ()
-        elif node.name in ("mul", "div") and not (self.bias or self.addends):
+        elif node.name in ("mul", "div") and not (self.bias or self.addends or self.adapted):
             factor = (facts.number(other) or 1) ** (1 if node.name == "mul" else -1)
             found = dataclasses.replace(self, scale=self.scale * factor)
         elif node.name == "add":
             term, along = walks.unbroadcast(other)
             adapted = None if self.adapted else Adapted.summed_by(node)
-            if adapted and (adapted.dot, adapted.side) == (self.dot, self.side):
-                found = dataclasses.replace(self, addends=(other, *self.addends), adapted=adapted)
+            if adapted and (adapted.dot, adapted.side) == (self.dot, self.side) and not adapted.obstacle():
+                found = dataclasses.replace(self, adapted=adapted)
             elif along == tuple(axis for axis in axes if shape[axis] != 1) and not self.bias:
                 found = dataclasses.replace(self, bias=term)
             else:
@@ -126,6 +126,10 @@ class Contraction:
     @property
     def group_sizes(self) -> Value | None:
         return self.dot.inputs[2] if self.dot.name == "ragged_dot_general" else None
+
+    @property
+    def can_evaluate(self) -> bool:
+        return not (self.group_sizes or self.adapted or self.addends)
 
     @property
     def batch_axes(self) -> Axes:
@@ -165,18 +169,21 @@ class Contraction:
         free = (axis for axis in range(len(self.matrix.shape)) if axis not in (*contracted, *batch, *groups))
         return contracted, batch, tuple(free)
 
-    def obstacle(self, *, takes_adapter: bool = False) -> str | None:
-        """Why an op that computes `x @ matrix + bias` cannot take it over, if it cannot."""
+    def obstacle(self, *, takes_terms: bool = False) -> str | None:
+        """Why an op that computes `x @ matrix + bias` cannot take it over, if it cannot.
+
+        One that `takes_terms` also adds an adapter, and arrays that lie in memory as the matmul's result does.
+        """
         if self.group_sizes:
             return "its matmuls are calls of ragged_dot, and the fused matmul takes one matrix for all rows"
         if self.batch_axes:
             return "its matrices have a batch axis, such as experts, and the fused matmul takes one for all rows"
-        if self.adapted and not takes_adapter:
+        if self.adapted and not takes_terms:
             return "its matmul has an adapter"
-        if len(self.addends) > bool(self.adapted):
+        is_full = all(walks.unbroadcast(each)[0].size == self.result.size for each in self.addends)
+        is_in_order = self.side and all(node.name != "transpose" for node in self.nodes)
+        if self.addends and not (takes_terms and is_full and is_in_order):
             return "a matmul has an added term that is no `x @ a @ b` of its own input; add it outside the op"
-        if reason := self.adapted and self.adapted.obstacle():
-            return reason
         if self.scale != 1:
             return f"a matmul's result is scaled by {self.scale:g}; scale its matrix instead"
         if tuple(self._dimension_numbers[0][1 - self.side]) != (len(self.x.shape) - 1,) or self._moves_rows:
@@ -209,7 +216,7 @@ class Contraction:
         return Operands(x, matrix, None if bias is None else change(bias.ravel(), 0))
 
     def evaluate(self, arrays: Operands[jax.Array], change: Change) -> jax.Array:
-        """The result after `change` of its columns, which are its last axis here. Not for groups or addends."""
+        """The result after `change` of its columns, which are its last axis here."""
         (x, matrix, bias), (contracted, batch, free) = self.flattened(arrays, change), self._matrix_axes
         others = [axis for axis in range(len(self.matrix.shape)) if axis not in free]
         numbers = tuple(

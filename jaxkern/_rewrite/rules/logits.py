@@ -35,7 +35,7 @@ def match(graph: Graph, node: Node) -> Match | None:
     logits, width = before.start, before.start.shape[-1]
     is_private = before.ends() == [node]
     head = contraction.Contraction.of(logits) if dot.padding(width) and is_private else None
-    head = head if head and head.columns == width and not head.addends and not head.group_sizes else None
+    head = head if head and head.columns == width and head.can_evaluate else None
     reuse = op.loss.reuse_logits or (is_private and logits.node is not None)
     loss = dataclasses.replace(before.loss, reuse_logits=reuse, padding_from=width if head else None)
     return None if loss == op.loss and logits is node.operands.logits else Match(node, before, loss, head)

@@ -51,9 +51,10 @@ def build(found: Match) -> Replacement:
         with notes.scope(kernels.NAME):  # Later rules may pass over what comes after the op, and over its notes.
             return functools.reduce(notes.mark, said, results)
 
-    def adapted(x: jax.Array, matrices: list[jax.Array], parameters: list[Any], terms: list[Any]) -> list[jax.Array]:
+    def adapted(x: jax.Array, matrices: Any, own_biases: Any, parameters: Any, terms: Any) -> list[jax.Array]:
         adapters, biases = zip(*map(Adapted.adapter, siblings, parameters), strict=True)
-        operands = Operands(first.as_rows(x), tuple(map(Adapted.as_matrix, siblings, matrices)), adapters)
+        matrices = tuple(map(Adapted.as_matrix, siblings, matrices))
+        operands = Operands(first.as_rows(x), matrices, adapters, jax.tree.map(jnp.ravel, own_biases))
         if not cut:
             return list(map(Adapted.finished, siblings, matmuls(operands), biases, terms))
         x, keep = jax.tree.map(lambda each: each[slice_index(cut)[:-1]], (operands.x, adapters[0].keep))
@@ -62,8 +63,8 @@ def build(found: Match) -> Replacement:
 
     matrices, parameters = [each.matrix for each in siblings], [each.parameters for each in siblings]
     terms = [[term.value for term in each.terms] for each in siblings]
-    old = [cut.output] if cut else [each.add.output for each in siblings]
-    return Replacement(old, adapted, (first.x, matrices, parameters, terms))
+    old = [cut.output] if cut else [each.result for each in siblings]
+    return Replacement(old, adapted, (first.x, matrices, tuple(each.bias for each in siblings), parameters, terms))
 
 
 def _obstacle(graph: Graph, found: Adapted) -> str | None:
@@ -82,7 +83,7 @@ def _goes_with(other: Adapted, found: Adapted) -> bool:
 
 def _cut(found: Adapted) -> Node | None:
     """As in `logits[:, prompt_length:]`."""
-    value = found.add.output
+    value = found.result
     while len(value.users) == 1 and is_cast(user := next(iter(value.users))) and not value.pinned:
         value = user.output
     cut, *others = value.users

@@ -30,6 +30,7 @@ class Match(NamedTuple):
     parts: list[Part]  # The activated one, and any other factor.
     down: Contraction
     adapted: Adapted | None  # The last matmul with its adapter.
+    returns_hidden: bool  # Whether anything else reads the hidden layer.
 
 
 def match(graph: Graph, node: Node) -> Match | Refusal | None:
@@ -37,9 +38,11 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
     adapted = Adapted.around(node)
     if adapted and adapted.dot is not node:
         return None
-    for down in (Contraction(node, side) for side in ([adapted.side] if adapted else (1, 0)) if is_matmul(node)):
+    sides = [adapted.side] if adapted else (1, 0)
+    adapted = None if adapted and adapted.obstacle() else adapted
+    for down in (Contraction(node, side) for side in sides if is_matmul(node)):
         hidden = down.x
-        if not adapted and node is not next(filter(is_matmul, hidden.users)):
+        if not adapted and node is not max(filter(is_matmul, hidden.users), key=lambda dot: dot.output.size):
             continue
         try:
             found = activations.activated(hidden, part_of)
@@ -47,10 +50,10 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
             refusal = refusal or _unread(down, str(mismatch))
             continue
         parts: list[Part] = list(filter(None, map(part_of, found.inputs)))
-        obstacle = _obstacle(graph, parts, down) or (adapted and adapted.obstacle())
-        if reason := obstacle or _leak(found, parts, down, adapted):
+        last = [*adapted.input_steps, *adapted.nodes] if adapted else [node]
+        if reason := _obstacle(graph, parts, down) or _leak(found, parts, down, last):
             return Refusal(_name(len(parts)), reason, hidden.size)
-        return Match(found.activation, parts, down, adapted)
+        return Match(found.activation, parts, down, adapted, not set(hidden.users) <= set(last))
     return refusal
 
 
@@ -62,46 +65,48 @@ def drawback(found: Match) -> str | None:
 
 
 def build(found: Match) -> Replacement:
-    (activation, parts, down, adapted), name = found, _name(len(found.parts))
-    options = Options(
-        activation, parts[0].of.transposed, lora.Options(down.transposed, bool(adapted and adapted.is_wide))
-    )
+    (activation, parts, down, adapted, returns_hidden), name = found, _name(len(found.parts))
+    of_down = lora.Options(down.transposed, bool(adapted and adapted.is_wide))
+    options = Options(activation, parts[0].of.transposed, of_down, returns_hidden)
     op = Mlp(options, down.x.sharding if down.x.shape[:-1] == parts[0].of.x.shape[:-1] else None)
 
-    def mlp(x: jax.Array, firsts: list[Any], last: Operands[jax.Array], own: Any, terms: list[jax.Array]) -> jax.Array:
+    def mlp(x: jax.Array, firsts: list[Any], last: Operands[jax.Array], own: Any, terms: list[jax.Array]) -> Any:
         rows = x.shape[:-1]
-        matrices, biases, adapters = zip(
+        matrices, biases, adapters, addends = zip(
             *(_flat(part, *each) for part, each in zip(parts, firsts, strict=True)), strict=True
         )
         adapter, bias = adapted.adapter(own) if adapted else (None, None)
         if adapter and adapter.keep is not None:
             adapter = adapter._replace(keep=adapter.keep.reshape(*rows, -1))
-        operands = MlpOperands(x, matrices, biases, down.flattened(last).matrix, adapters, adapter)
-        y = kernel(op, name, operands)
-        if adapted:
-            return adapted.finished(y, bias, terms)
-        return y if down.side else jnp.moveaxis(y, -1, 0)
+        _, matrix, own_bias = down.flattened(last)
+        results = kernel(op, name, MlpOperands(x, matrices, biases, matrix, own_bias, adapters, adapter, addends))
+        y, *hidden = results if returns_hidden else [results]
+        return adapted.finished(y, bias, terms) if adapted else y if down.side else jnp.moveaxis(y, -1, 0), hidden
 
-    def inputs(each: Contraction, adapted: Adapted | None) -> tuple[Operands[Value], Parameters[Value] | None]:
-        return each.operands._replace(x=None), adapted.parameters if adapted else None  # type: ignore[arg-type]
-
-    firsts = [inputs(part.of, part.of.adapted) for part in parts]
-    terms = [term.value for term in adapted.terms] if adapted else []
-    result = adapted.add.output if adapted else down.result
-    return Replacement([result], mlp, (parts[0].of.x, firsts, *inputs(down, adapted), terms), op=name)
+    firsts = [
+        (each.operands._replace(x=None), each.adapted and each.adapted.parameters, each.addends)  # type: ignore[arg-type]
+        for each in (part.of for part in parts)
+    ]
+    last = Operands(None, down.matrix, adapted and adapted.bias)
+    own, terms = (adapted.parameters, [term.value for term in adapted.terms]) if adapted else (None, [])
+    old = [adapted.result if adapted else down.result, *[down.x] * returns_hidden]
+    return Replacement(old, mlp, (parts[0].of.x, firsts, last, own, terms), op=name)
 
 
 def _flat(
-    part: Part, arrays: Operands[jax.Array], own: Parameters[jax.Array]
-) -> tuple[jax.Array, jax.Array | None, lora.Adapter | None]:
-    """The matrix, the bias and the adapter of these columns."""
-    _, matrix, bias = part.of.flattened(arrays, part.cut)
+    part: Part, arrays: Operands[jax.Array], own: Parameters[jax.Array], addends: tuple[jax.Array, ...]
+) -> tuple[jax.Array, jax.Array | None, lora.Adapter | None, jax.Array | None]:
+    """The matrix, the bias, the adapter and the addend of these columns."""
+    (_, matrix, bias), x, addend = part.of.flattened(arrays, part.cut), part.of.x, None
+    if addends:
+        total = functools.reduce(jnp.add, (each.reshape(*x.shape[:-1], -1) for each in addends))
+        addend = part.cut(total, total.ndim - 1).astype(x.dtype)
     if not part.of.adapted:
-        return matrix, bias, None
+        return matrix, bias, None, addend
     adapter, added = part.of.adapted.adapter(own)
     if added is not None:
         bias = part.cut(added, 0) + (0 if bias is None else bias)
-    return matrix, bias, adapter._replace(b=part.cut(adapter.b, 1))
+    return matrix, bias, adapter._replace(b=part.cut(adapter.b, 1)), addend
 
 
 def _name(inputs: int) -> str:
@@ -128,7 +133,7 @@ def _unread(down: Contraction, why: str) -> Refusal | None:
 
 def _obstacle(graph: Graph, parts: list[Part], down: Contraction) -> str | None:
     first, last = parts[0].of, parts[-1].of
-    obstacle = first.obstacle(takes_adapter=True) or last.obstacle(takes_adapter=True) or down.obstacle()
+    obstacle = first.obstacle(takes_terms=True) or last.obstacle(takes_terms=True) or down.obstacle()
     if reason := obstacle or first.saved(graph.context) or last.saved(graph.context):
         return reason
     if not walks.same(first.x, last.x) or first.transposed != last.transposed:
@@ -138,15 +143,14 @@ def _obstacle(graph: Graph, parts: list[Part], down: Contraction) -> str | None:
     return None
 
 
-def _leak(found: activations.Activated, parts: list[Part], down: Contraction, adapted: Adapted | None) -> str | None:
+def _leak(found: activations.Activated, parts: list[Part], down: Contraction, last: list[Node]) -> str | None:
+    """`last` are the nodes from the hidden layer to the result."""
     nodes = [*found.nodes, *(node for part in parts for node in part.of.nodes)]
     results = {part.of.result for part in parts}
     nodes += (node for x in found.inputs for node in walks.chain(x, lambda node: results.isdisjoint(node.outputs)))
     if down.dot.inputs[down.side].node in nodes:
         return "the hidden layer is also used as the last matrix"
-    if adapted:
-        return walks.leak([*nodes, *adapted.input_steps, *adapted.nodes], [adapted.add.output])
-    return walks.leak([*nodes, down.dot], [down.result])
+    return down.x.pinned or walks.leak([*nodes, *last], [down.x, last[-1].output])
 
 
 RULE = Rule("mlp", Phase.FIND, tuple(sorted(MATMULS)), match, build, drawback, ops=("mlp", "gated_mlp"))

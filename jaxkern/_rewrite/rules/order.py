@@ -21,6 +21,7 @@ from jaxkern._rewrite.rules import (
     recompute_activation,
     residual,
     rope,
+    rounded_branch,
     separate_matmuls,
     shared_entropy,
     shared_matrix,
@@ -54,6 +55,7 @@ RULES: tuple[Rule[Any], ...] = (
     misses.RAGGED_DOT,
     misses.ADAM,
     recompute_activation.RULE,
+    rounded_branch.RULE,  # It is for the residual adds that no norm has taken.
     shared_matrix.RULE,
     separate_matmuls.RULE,  # It pays where a matmul feeds a checkpoint, such as that of an activation.
     stacked_gradients.RULE,

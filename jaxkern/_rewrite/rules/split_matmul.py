@@ -31,9 +31,9 @@ def match(graph: Graph, node: Node) -> Match | None:
     if len(parts) != len(values) or not 1 < len(parts) <= _MAX_PARTS or sum(x.size for x in parts) > whole.size:
         return None
     contraction, widths = parts[values[0]].of, [math.prod(part.shape) for part in parts.values()]
-    is_plain = not contraction.addends and not contraction.group_sizes
     is_wide = all(width % 8 == 0 and width >= _MIN_COLUMNS for width in widths)
-    return Match(contraction, parts) if is_plain and is_wide and any(walks.feeds(x, OPAQUE) for x in parts) else None
+    pays = is_wide and any(walks.feeds(x, OPAQUE) for x in parts)
+    return Match(contraction, parts) if pays and contraction.can_evaluate else None
 
 
 def drawback(found: Match) -> str | None:
