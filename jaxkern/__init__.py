@@ -6,6 +6,7 @@ from jaxkern._ops.awq.api import dequantize_awq
 from jaxkern._ops.linear_loss.api import linear_cross_entropy
 from jaxkern._ops.mlp.api import gated_mlp, mlp
 from jaxkern._ops.norm.api import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._ops.ragged.api import ragged_dot
 from jaxkern._ops.reduce.api import argmax, col_sum, row_sum
 from jaxkern._ops.rope.api import apply_rope, rms_norm_rope, rope
 from jaxkern._ops.rope.config import RopeConfig
@@ -31,6 +32,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "mlp",
+    "ragged_dot",
     "rms_norm",
     "rms_norm_rope",
     "rope",

@@ -5,6 +5,7 @@ from jaxkern._ops.awq.reference import dequantize_awq
 from jaxkern._ops.linear_loss.reference import linear_cross_entropy
 from jaxkern._ops.mlp.reference import gated_mlp, mlp
 from jaxkern._ops.norm.reference import add_layer_norm, add_rms_norm, layer_norm, rms_norm
+from jaxkern._ops.ragged.reference import ragged_dot
 from jaxkern._ops.reduce.reference import argmax, col_sum, row_sum
 from jaxkern._ops.rope.reference import apply_rope, rms_norm_rope, rope
 from jaxkern._ops.softmax.losses import cross_entropy, kl_divergence
@@ -25,6 +26,7 @@ __all__ = [
     "linear_cross_entropy",
     "log_softmax",
     "mlp",
+    "ragged_dot",
     "rms_norm",
     "rms_norm_rope",
     "rope",

@@ -35,7 +35,7 @@ def project(
     x: jax.Array, matrix: jax.Array, *, transposed: bool, dtype: Any = None, precision: Any = None
 ) -> jax.Array:
     """`x @ matrix`, or `x @ matrix.T`. The result has `dtype`, x's by default."""
-    return _dot(x, matrix, [x.ndim - 1], [int(transposed)], dtype, precision)
+    return contract(x, matrix, [x.ndim - 1], [int(transposed)], dtype, precision)
 
 
 def sums(terms: Sequence[Term], *, transposed: bool) -> list[jax.Array]:
@@ -49,7 +49,7 @@ def sums(terms: Sequence[Term], *, transposed: bool) -> list[jax.Array]:
 def matrix_cotangent(x: jax.Array, dy: jax.Array, *, transposed: bool, dtype: Any) -> jax.Array:
     """The cotangent of `project`'s matrix, for a result with the cotangent `dy`."""
     rows = range(x.ndim - 1)
-    return _dot(*((dy, x) if transposed else (x, dy)), rows, rows, dtype)
+    return contract(*((dy, x) if transposed else (x, dy)), rows, rows, dtype)
 
 
 def bias_cotangent(dy: jax.Array) -> jax.Array:
@@ -73,18 +73,28 @@ def add_bias(y: jax.Array, bias: jax.Array | None) -> jax.Array:
     return y + lax.broadcast_to_rank(bias.astype(y.dtype), y.ndim)
 
 
-def _dot(
-    a: jax.Array, b: jax.Array, of_a: Sequence[int], of_b: Sequence[int], dtype: Any, precision: Any = None
+def contract(
+    a: jax.Array,
+    b: jax.Array,
+    of_a: Sequence[int],
+    of_b: Sequence[int],
+    dtype: Any,
+    precision: Any = None,
+    *,
+    batch_axes: int = 0,
 ) -> jax.Array:
-    """Each axis of the result is split as it was in its operand, except over a mesh axis that an earlier one took."""
-    shardings, out_sharding = [jax.typeof(each).sharding for each in (a, b)], None
+    """Sums over these axes of the two, whose first `batch_axes` go together.
+
+    Each axis of the result is split as it was in its operand, except over a mesh axis that an earlier one took.
+    """
+    shardings, out_sharding, batch = [jax.typeof(each).sharding for each in (a, b)], None, tuple(range(batch_axes))
     if mesh := next((each.mesh for each in shardings if each.mesh.explicit_axes and not each.mesh.empty), None):
         splits: list[tuple[str, ...]] = []
-        for sharding, contracted in zip(shardings, (of_a, of_b), strict=True):
-            for entry in (entry for axis, entry in enumerate(sharding.spec.partitions) if axis not in contracted):
+        for sharding, gone in zip(shardings, (of_a, (*of_b, *batch)), strict=True):
+            for entry in (entry for axis, entry in enumerate(sharding.spec.partitions) if axis not in gone):
                 splits.append(tuple(name for name in jax.tree.leaves(entry) if name not in jax.tree.leaves(splits)))
         out_sharding = jax.NamedSharding(mesh, jax.P(*(each or None for each in splits)))
-    dimensions = (tuple(of_a), tuple(of_b)), ((), ())
+    dimensions = (tuple(of_a), tuple(of_b)), (batch, batch)
     return lax.dot_general(
         a, b, dimensions, precision, preferred_element_type=dtype or a.dtype, out_sharding=out_sharding
     )

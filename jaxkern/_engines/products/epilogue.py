@@ -34,7 +34,7 @@ class Inputs(NamedTuple):
 class Outputs(NamedTuple):
     """What a formula returns: trees of float32 pieces."""
 
-    elements: Any = None  # Stored in x's dtype.
+    elements: Any = None  # Stored in x's dtype, or in float32.
     row_sums: Any = None  # Summed along the rows of each tile.
     column_sums: Any = None
     largest: Any = None  # Its maximum is taken along the rows of each tile.
@@ -70,7 +70,7 @@ class Epilogue:
     def scratch(self, dtype: DTypeLike) -> Staging:
         buffers = CONSUMERS * self.plan.buffers
         return Staging(
-            boxes=boxes.allocate([buffers, self.arrays], dtype),
+            boxes=boxes.allocate([buffers, self.arrays], dtype) if self.arrays else None,
             loaded=plgpu.Barrier(num_arrivals=self.loads, num_barriers=buffers) if self.loads else None,
             sums=plgpu.SMEM((CONSUMERS, _SUM_FLOATS), jnp.float32) if self.sums_columns else None,
         )
@@ -83,9 +83,13 @@ class Epilogue:
         staging: Staging,
         inputs: Inputs,
         out: Outputs,
+        end: jax.Array | None,
     ) -> None:
-        """Takes the tile with this corner through `multiply` and the formula. `inputs` and `out` hold refs."""
-        tile = _Tile(self, row, column, staging, jax.tree.leaves(inputs.elements))
+        """Takes the tile with this corner through `multiply` and the formula. `inputs` and `out` hold refs.
+
+        The rows from `end` on are another group's, and are not stored.
+        """
+        tile = _Tile(self, row, column, end, staging, jax.tree.leaves(inputs.elements))
         slabs = range(0, self.plan.rows, BOX)
         # What does not depend on the matmul is fetched while that runs.
         tile.prefetch()
@@ -125,6 +129,7 @@ class _Tile:
     epilogue: Epilogue
     row: jax.Array
     column: jax.Array
+    end: jax.Array | None
     staging: Staging
     sources: list[Ref]
 
@@ -153,6 +158,8 @@ class _Tile:
         return [boxes.load(self.epilogue.target, box).astype(jnp.float32) for box in loaded]
 
     def store(self, r: int, c: int, refs: list[Ref], values: list[jax.Array]) -> None:
+        if not self.epilogue.arrays:  # A box has no room for float32.
+            return self._store_rows(r, c, refs, values)
         buffers = min(self.epilogue.plan.buffers, len(self.pieces))
         staged = [self.staging.boxes.at[self._buffer(r, c), i] for i in range(len(refs))]
         values = [value.astype(box.dtype) for box, value in zip(staged, values, strict=True)]
@@ -161,10 +168,30 @@ class _Tile:
         for box, value in zip(staged, values, strict=True):
             boxes.store(self.epilogue.target, box, value)
         plgpu.commit_smem()
-        for box, ref in zip(staged, refs, strict=True):
-            plgpu.copy_smem_to_gmem(box, self._window(ref, r, c), commit_group=False)
+
+        def copy() -> None:
+            for box, ref in zip(staged, refs, strict=True):
+                plgpu.copy_smem_to_gmem(box, self._window(ref, r, c), commit_group=False)
+
+        if self.end is None:
+            copy()
+        else:  # TMA cannot stop at a group's end.
+            own_rows = self.end - self.row - r
+            pl.when(own_rows >= BOX)(copy)
+
+            @pl.when(own_rows < BOX)
+            def _() -> None:
+                pl.when(own_rows > 0)(lambda: self._store_rows(r, c, refs, values))
+                if buffers > 1:  # The next wait counts groups of copies, and this piece has none.
+                    plgpu.wait_smem_to_gmem(0, wait_read_only=True)
+
         plgpu.commit_smem_to_gmem_group()
-        self._fetch(self.pieces[self.pieces.index((r, c)) + buffers :][:1])
+        return self._fetch(self.pieces[self.pieces.index((r, c)) + buffers :][:1])
+
+    def _store_rows(self, r: int, c: int, refs: list[Ref], values: list[jax.Array]) -> None:
+        for ref, value in zip(refs, values, strict=True):
+            end = ref.shape[0] if self.end is None else self.end
+            registers.store_rows(self.epilogue.target, ref, self.row + r, self.column + c, value, end)
 
     def _fetch(self, pieces: list[tuple[int, int]]) -> None:
         if pieces and self.sources:

@@ -16,7 +16,7 @@ from jaxkern._core.dot import Term
 from jaxkern._engines.products.epilogue import Epilogue, Inputs, Outputs, Staging
 from jaxkern._engines.products.pipeline import Pipeline, Stages
 from jaxkern._engines.products.plan import Plan
-from jaxkern._engines.products.schedule import Schedule
+from jaxkern._engines.products.schedule import GroupedSchedule, Schedule, Tile
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref, launch, overwrite
@@ -33,6 +33,17 @@ class Update(NamedTuple):
     rows: jax.Array
 
 
+class Groups(NamedTuple):
+    """Group i has x's rows from `offsets[i]` to `offsets[i + 1]`. Those rise, and none lies outside x.
+
+    Each matrix has a leading axis of groups, and the matmul of a row in no group is zero. Or the rows are
+    `contracted`: each "matrix" has x's rows, and the result is `x.T @ matrix` for each group, on a leading axis.
+    """
+
+    offsets: jax.Array
+    contracted: bool = False
+
+
 def map_product(
     formula: Callable[[list[jax.Array], jax.Array, Inputs], Outputs],
     x: jax.Array,
@@ -45,6 +56,8 @@ def map_product(
     name: str,
     added: Sequence[Term] = (),
     update: Update | None = None,
+    groups: Groups | None = None,
+    dtype: DTypeLike | None = None,
 ) -> Outputs:
     """Runs `formula(a piece of each x @ matrix, its columns' numbers, Inputs)` everywhere, and returns `Outputs`.
 
@@ -52,44 +65,56 @@ def map_product(
     Each matmul's sum goes on over the `added` terms, which have widths of their own and one matrix for each.
     A piece may reach past the last row or column. There the matmuls and all its inputs are zero, and whatever the
     formula gives counts in the sums and maxima. It may use the hardware's approximate exponential and root.
+    With `groups`, x is a matrix, and there are no sums or maxima. With a `dtype` of float32, no input has elements.
     """
     terms = [Term(x, matrices), *added]
     if not target.runs_barriers:
         return _in_one_piece(formula, terms, inputs, transposed)
-    leading, widths = x.shape[:-1], [term.x.shape[-1] for term in terms]
-    rows, columns = math.prod(leading), matrices[0].shape[0 if transposed else 1]
+    contracts_rows, dtype = bool(groups and groups.contracted), dtype or x.dtype
+    leading, widths = x.shape[1:] if contracts_rows else x.shape[:-1], [term.x.shape[-1] for term in terms]
+    rows, columns = math.prod(leading), matrices[0].shape[-2 if transposed else -1]
     types = _output_types(formula, len(matrices), inputs)
     loads, stores = (len(jax.tree.leaves(each.elements)) for each in (inputs, types))
-    epilogue = Epilogue(
-        target, plan, formula, len(matrices), loads, max(loads, stores), bool(jax.tree.leaves(types.column_sums))
-    )
+    arrays = max(loads, stores) if dtype == x.dtype else 0
+    epilogue = Epilogue(target, plan, formula, len(matrices), loads, arrays, bool(jax.tree.leaves(types.column_sums)))
     steps = tuple(pl.cdiv(width, BOX) for width in widths)
-    pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), steps, transposed)
-    m_tiles, n_tiles = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, epilogue.tile_columns)
-    clusters = min(max(target.multiprocessors // plan.cluster_size, 1), m_tiles * n_tiles)
-    bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * max(widths) * x.itemsize), 1))
-    all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * epilogue.tile_columns
+    pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), steps, transposed, contracts_rows)
+    cluster_columns = epilogue.tile_columns * (plan.cluster_size if plan.shares_x else 1)
+    m_tiles, n_tiles = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, cluster_columns)
+    count = len(groups.offsets) - 1 if groups else 0
+    tiles = n_tiles * (m_tiles * count if contracts_rows else m_tiles + count)
+    clusters = min(max(target.multiprocessors // plan.cluster_size, 1), tiles)
+    depth = pl.cdiv(len(x), count) if contracts_rows else max(widths)
+    bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * depth * x.itemsize), 1))
+    all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * cluster_columns
 
-    def body(terms: list[Term], inputs: Inputs, span: Ref, out: Outputs, stages: Stages, staging: Staging) -> None:
-        first, count = (0, m_tiles) if span is None else (span[0], span[1])
-        schedule = Schedule(plan, clusters, first, count, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns)
+    def body(
+        terms: list[Term], inputs: Inputs, span: Ref, offsets: Ref, out: Outputs, stages: Stages, staging: Staging
+    ) -> None:
+        taken = (0, m_tiles) if span is None else (span[0], span[1])
+        shape = plan, clusters, *taken, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns, sum(steps)
+        schedule = GroupedSchedule(*shape, offsets, contracts_rows) if groups else Schedule(*shape)
 
         def consume(warpgroup: jax.Array) -> None:
-            @pl.loop(warpgroup, schedule.count(), step=jnp.int32(CONSUMERS))
-            def _(tile_index: jax.Array) -> None:
-                row, column = schedule.corner(tile_index)
-                epilogue.run(lambda: pipeline.multiply(stages, tile_index), row, column, staging, inputs, out)
+            def take(tile: Tile) -> None:
+                row, own, end = tile.row + warpgroup * plan.rows * plan.cooperative, out, tile.group and tile.group.end
+                if tile.group and contracts_rows:
+                    own, end = jax.tree.map(lambda ref, group=tile.group: ref.at[group.number], out), None
+                epilogue.run(lambda: pipeline.multiply(stages, tile), row, tile.column, staging, inputs, own, end)
+
+            schedule.for_each(take, None if plan.cooperative else warpgroup)
 
         specialize(lambda: pipeline.produce(stages, schedule, terms), consume)
 
-    def shaped(tree: Any, shape: tuple[int, int], dtype: DTypeLike = jnp.float32) -> Any:
+    def shaped(tree: Any, shape: tuple[int, ...], dtype: DTypeLike = jnp.float32) -> Any:
         return jax.tree.map(lambda _: jax.ShapeDtypeStruct(shape, dtype), tree)
 
     def as_matrices(tree: Any) -> Any:
-        return jax.tree.map(lambda each: _padded(each.reshape(rows, -1), ALIGNMENT), tree)
+        return jax.tree.map(lambda each: _padded(each.reshape(-1, each.shape[-1]), ALIGNMENT), tree)
 
+    stacked = (count,) if contracts_rows else ()
     out_type = Outputs(
-        elements=None if update else shaped(types.elements, (rows, columns + -columns % ALIGNMENT), x.dtype),
+        elements=None if update else shaped(types.elements, (*stacked, rows, columns + -columns % ALIGNMENT), dtype),
         row_sums=shaped(types.row_sums, (n_tiles, all_rows)),
         column_sums=shaped(types.column_sums, (all_rows // plan.rows, all_columns)),
         largest=shaped(types.largest, (n_tiles, all_rows)),
@@ -103,6 +128,7 @@ def map_product(
             per_column=jax.tree.map(lambda each: _padded(_widened(each), all_columns), inputs.per_column),
         ),
         update and _span(_padded(update.rows.ravel(), all_rows).reshape(m_tiles, -1).any(axis=1)),
+        groups and (groups.offsets if contracts_rows else jnp.pad(groups.offsets, 1, constant_values=(0, rows))),
     )
 
     def run(body: Callable[..., None], out_type: Any) -> Any:
@@ -113,7 +139,7 @@ def map_product(
             return launch(body, target, out_type=out_type, scratch_types=scratch, **grid, **options)(*operands)
 
     if not update:
-        return _joined(run(body, (out_type,))[0], tuple(leading), columns)
+        return _joined(run(body, (out_type,))[0], (*stacked, *leading), columns)
     out = jax.tree.map(lambda each: lax.empty(each.shape, each.dtype), out_type)
     out = out._replace(elements=as_matrices(update.elements))
     out = overwrite(out, lambda out: run(functools.partial(body, out=out), ()))
@@ -156,7 +182,7 @@ def _joined(out: Outputs, leading: tuple[int, ...], columns: int) -> Outputs:
     if out.first_largest is not None:
         first = per_row(precision.first_largest(largest, out.largest, out.first_largest, columns))
     return Outputs(
-        elements=jax.tree.map(lambda each: each[:, :columns].reshape(*leading, columns), out.elements),
+        elements=jax.tree.map(lambda each: each[..., :columns].reshape(*leading, columns), out.elements),
         row_sums=jax.tree.map(lambda each: per_row(jnp.sum(each, axis=0)), out.row_sums),
         column_sums=jax.tree.map(lambda each: jnp.sum(each, axis=0)[:columns], out.column_sums),
         largest=jax.tree.map(per_row, largest),

@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxkern._gpu import card
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
 from jaxkern._gpu.card import Card
+from jaxkern._gpu.warpgroups import CONSUMERS
 
 _BARRIER_BYTES, _MAX_STAGES = 1024, 8
 _SMALL_MATRIX, _MIN_ROWS, _MIN_ELEMENTS = 1 << 18, 1024, 1 << 23
@@ -24,6 +25,8 @@ class Plan:
         cluster_size: Blocks that lie one below the other, and get the matrix's boxes by one multicast.
         buffers: How many pieces a warpgroup's epilogue can have in shared memory.
         band_bytes: How much of x the grid works on until it has met every column. That part stays in the L2 cache.
+        cooperative: The warpgroups work on one tile together, one below the other, and so share the matrix's boxes.
+        shares_x: A cluster's blocks lie side by side instead, and get x by one multicast.
     """
 
     rows: int = 128
@@ -31,15 +34,26 @@ class Plan:
     cluster_size: int = 2
     buffers: int = 1
     band_bytes: int = 8 << 20
+    cooperative: bool = False
+    shares_x: bool = False
+
+    @property
+    def parts(self) -> int:
+        """How many warpgroups work on a block's tile."""
+        return CONSUMERS if self.cooperative else 1
+
+    @property
+    def block_rows(self) -> int:
+        return self.rows * self.parts
 
     @property
     def cluster_rows(self) -> int:
-        return self.rows * self.cluster_size
+        return self.block_rows * (1 if self.shares_x else self.cluster_size)
 
     def stages(self, card: Card, epilogue_bytes: int) -> int:
         """As many steps along the contracted axis as shared memory holds."""
         free = card.shared_memory_bytes - epilogue_bytes - _BARRIER_BYTES
-        return min(max(free // (2 * BOX * (self.rows + self.columns)), 2), _MAX_STAGES)
+        return min(max(free // (2 * BOX * (self.block_rows + self.columns)), 2), _MAX_STAGES)
 
 
 def obstacle(dtype: DTypeLike) -> str | None:

@@ -18,12 +18,13 @@ from jaxkern._core.dot import Term
 from jaxkern._core.op import Composite, Kernel
 from jaxkern._core.signature import Signature
 from jaxkern._engines.products import plan
-from jaxkern._engines.products.kernel import Inputs, Outputs, map_product
+from jaxkern._engines.products.kernel import Groups, Inputs, Outputs, map_product
 from jaxkern._gpu.card import Target
 from jaxkern._ops.lora import kernels as lora
 from jaxkern._ops.lora import thin
 from jaxkern._ops.mlp import formulas, plans
 from jaxkern._ops.mlp.reference import Operands, Options, with_addends
+from jaxkern._ops.ragged import reference as ragged
 
 HIDDEN = "*rows hidden"
 
@@ -36,8 +37,9 @@ class Activated(NamedTuple):
 class ForwardOperands(NamedTuple):
     term: Any
     biases: Any
-    adapters: Any = None  # Their `Term`.
+    added: Any = None  # The `Term` of the adapters, or of the experts' biases.
     addends: Any = None
+    groups: Any = None
 
 
 class BackwardOperands(NamedTuple):
@@ -45,6 +47,7 @@ class BackwardOperands(NamedTuple):
     term: Any  # The cotangent of the MLP's result, and the last matrix.
     adapter: Any = None  # The `Term` of that matrix's adapter.
     addend: Any = None  # The rest of the hidden layer's cotangent: from an adapter with dropout, or any other reader.
+    groups: Any = None
 
 
 class Cotangents(NamedTuple):
@@ -85,7 +88,7 @@ class Mlp(Composite):
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
         (x, matrices, biases, down, *_), options = operands, self.options
         first, last = (thin.cast(each, x.dtype) for each in (operands.each_adapter, [operands.down_adapter]))
-        reduced, is_own_slope = thin.reduced(x, first), _is_own_slope(options, matrices)
+        reduced, is_own_slope = thin.reduced(x, first), options.is_own_slope(len(matrices))
         of_adapters = thin.term(first, reduced, transposed=options.transposed)
         given = ForwardOperands(Term(x, matrices), biases, of_adapters, operands.addends)
         kernel = Forward(options, bool(differentiated) and not is_own_slope, adapted=any((*first, *last)))
@@ -107,11 +110,7 @@ class Mlp(Composite):
 
     def backward(self, backend: Backend, saved: Any, cotangents: Any, dtypes: Operands) -> Operands:
         (x, matrices, first, reduced), slopes, (hidden, down, last, last_reduced) = saved
-        options = self.options
-        dy, dhidden = cotangents if options.returns_hidden else (cotangents, None)
-        if dy is None:
-            dy = jnp.zeros_like(dot.project(slopes[0], down, transposed=options.down.transposed))
-        dy = dy.astype(dtypes.x)
+        options, (dy, dhidden) = self.options, self._cotangents(cotangents, slopes[0], down)
         of_last = thin.cotangents(hidden, last, last_reduced, [dy], transposed=not options.down.transposed)
         kernel = Backward(options, biased=tuple(each is not None for each in dtypes.biases))
         addend = dhidden if of_last.masked is None else with_addends([of_last.masked], [dhidden])[0]
@@ -133,6 +132,13 @@ class Mlp(Composite):
             addends=dtypes.addends and dproducts,
         )
 
+    def _cotangents(self, given: Any, slope: jax.Array, down: jax.Array) -> tuple[jax.Array, jax.Array | None]:
+        """The result's, and what the hidden layer gets from other readers."""
+        dy, dhidden = given if self.options.returns_hidden else (given, None)
+        if dy is None:
+            dy = jnp.repeat(jnp.zeros_like(slope[..., :1]), down.shape[-2 if self.options.down.transposed else -1], -1)
+        return dy.astype(down.dtype), dhidden
+
     def _constrained[T](self, arrays: T) -> T:
         return lax.with_sharding_constraint(arrays, self.hidden_sharding) if self.hidden_sharding else arrays
 
@@ -150,17 +156,16 @@ class Forward(Kernel):
         return "with its adapters" if self.adapted else ""
 
     def signature_for(self, operands: ForwardOperands) -> Signature:
-        term, adapters = (_term_axes(each, self.options.transposed) for each in ("In", "Rank"))
-        return Signature(ForwardOperands(term, "hidden", operands.adapters and adapters, HIDDEN), results=HIDDEN)
+        term, added = (_term_axes(each, self.options.transposed) for each in ("In", "Rank"))
+        axes = ForwardOperands(term, "hidden", operands.added and added, HIDDEN)
+        return with_groups(Signature(axes, results=HIDDEN), operands.groups)
 
     def without_unused(self, used: Activated) -> Kernel | None:
         return dataclasses.replace(self, saves_slopes=False) if self.saves_slopes and not any(used.slopes) else None
 
     def reference(self, operands: ForwardOperands) -> Activated:
-        term, biases, adapters, addends = operands
-        products = with_addends(
-            dot.sums([term, *filter(None, [adapters])], transposed=self.options.transposed), addends
-        )
+        term, biases, added, addends, groups = operands
+        products = with_addends(_sums(term, added, groups, transposed=self.options.transposed), addends)
         hidden, pullback = jax.vjp(self.options.hidden, *map(dot.add_bias, products, biases))
         slopes = pullback(jnp.ones_like(hidden)) if self.saves_slopes else (None,) * len(products)
         return jax.tree.map(lambda each: each.astype(term.x.dtype), Activated(hidden, slopes))
@@ -172,14 +177,17 @@ class Forward(Kernel):
             result = Activated(y * factor[0], (slope * factor[0], y)) if factor else Activated(y, (slope,))
             return Outputs(result if self.saves_slopes else result._replace(slopes=(None,) * len(products)))
 
-        (x, matrices), biases, adapters, addends = operands
-        width, hidden = matrices[0].shape[:: -1 if self.options.transposed else 1]
+        (x, matrices), biases, added, addends, groups = operands
+        if groups and not target.runs_barriers:
+            return self.reference(operands)
+        width, hidden = matrices[0].shape[-2:][:: -1 if self.options.transposed else 1]
         return map_product(
             formula,
             x,
             matrices,
             Inputs(elements=addends, per_column=biases),
-            added=list(filter(None, [adapters])),
+            added=list(filter(None, [added])),
+            groups=groups and Groups(groups.local_offsets()),
             transposed=self.options.transposed,
             plan=self.plan or plans.forward(width, hidden, len(matrices)),
             target=target,
@@ -197,11 +205,11 @@ class Backward(Kernel):
     def signature_for(self, operands: BackwardOperands) -> Signature:
         term, adapter = (_term_axes(each, not self.options.down.transposed) for each in ("Out", "Rank"))
         axes = BackwardOperands(HIDDEN, term, operands.adapter and adapter, HIDDEN)
-        return Signature(axes, Cotangents(HIDDEN, "hidden"))
+        return with_groups(Signature(axes, Cotangents(HIDDEN, "hidden")), operands.groups)
 
     def reference(self, operands: BackwardOperands) -> Cotangents:
-        slopes, term, adapter, addend = operands
-        (dhidden,) = dot.sums([term, *filter(None, [adapter])], transposed=not self.options.down.transposed)
+        slopes, term, adapter, addend, groups = operands
+        (dhidden,) = _sums(term, adapter, groups, transposed=not self.options.down.transposed)
         outputs = self._formula(dhidden, *jax.tree.map(lambda each: each.astype(jnp.float32), (slopes, addend)))
         return Cotangents(
             products=jax.tree.map(lambda each: each.astype(term.x.dtype), outputs.elements),
@@ -209,13 +217,16 @@ class Backward(Kernel):
         )
 
     def launch(self, target: Target, operands: BackwardOperands) -> Cotangents:
-        slopes, (dy, down), adapter, addend = operands
+        slopes, (dy, down), adapter, addend, groups = operands
+        if groups and not target.runs_barriers:
+            return self.reference(operands)
         outputs = map_product(
             lambda products, _, given: self._formula(products[0], *given.elements),
             dy,
             down,
             Inputs(elements=(slopes, addend)),
             added=list(filter(None, [adapter])),
+            groups=groups and Groups(groups.local_offsets()),
             transposed=not self.options.down.transposed,
             plan=self.plan or plans.backward(dy.shape[-1], slopes[0].shape[-1]),
             target=target,
@@ -225,12 +236,27 @@ class Backward(Kernel):
 
     def _formula(self, dhidden: jax.Array, slopes: Any, addend: jax.Array | None) -> Outputs:
         dhidden = dhidden if addend is None else dhidden + addend
-        if _is_own_slope(self.options, slopes):
+        if self.options.is_own_slope(len(slopes)):
             products = (jnp.where(slopes[0] > 0, dhidden, 0.0),)
         else:
             products = tuple(dhidden * slope for slope in slopes)  # type: ignore[assignment]
         sums = tuple(each if biased else None for each, biased in zip(products, self.biased, strict=True))
         return Outputs(elements=products, column_sums=sums)
+
+
+def with_groups(dense: Signature, groups: ragged.Groups | None) -> Signature:
+    """The signature for experts, if there are groups. Whatever has no rows gets an axis of those."""
+    if not groups:
+        return dense
+    operands, results = jax.tree.map(
+        lambda axes: axes[1:] if axes.startswith("*rows") else f"Groups {axes}", (dense.operands, dense.results)
+    )
+    return Signature(operands._replace(groups=ragged.Groups("Groups", "Groups", "rows")), results)
+
+
+def _sums(term: Term, added: Term | None, groups: ragged.Groups | None, *, transposed: bool) -> list[jax.Array]:
+    terms = [term, *filter(None, [added])]
+    return ragged.Options(transposed).sums(terms, groups) if groups else dot.sums(terms, transposed=transposed)
 
 
 def _matrix_axes(summed: str, transposed: bool) -> str:
@@ -239,8 +265,3 @@ def _matrix_axes(summed: str, transposed: bool) -> str:
 
 def _term_axes(summed: str, transposed: bool) -> Term:
     return Term(f"*rows {summed}", _matrix_axes(summed, transposed))
-
-
-def _is_own_slope(options: Options, matrices: Any) -> bool:
-    """ReLU's derivative is `hidden > 0`, so none is saved."""
-    return options.activation == "relu" and len(matrices) == 1

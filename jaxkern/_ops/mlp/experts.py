@@ -1,0 +1,77 @@
+"""An MLP for each group of rows. It has the dense one's two fused matmuls, and ragged ones where that has cuBLAS."""
+
+import dataclasses
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxkern._core import partition
+from jaxkern._core.backend import Backend
+from jaxkern._core.dot import Term
+from jaxkern._core.signature import Signature
+from jaxkern._ops.mlp import kernels
+from jaxkern._ops.mlp.reference import Operands, bias_term
+from jaxkern._ops.ragged import kernels as ragged
+from jaxkern._ops.ragged import reference as ragged_reference
+from jaxkern._ops.ragged.reference import Groups, Options
+
+
+@dataclasses.dataclass(frozen=True)
+class Experts(kernels.Mlp):
+    """Where it is not fused, its matmuls are calls of `ragged_dot` on `backend`."""
+
+    backend: Backend = dataclasses.field(kw_only=True)
+
+    def signature_for(self, operands: Operands) -> Signature:
+        return kernels.with_groups(super().signature_for(operands), operands.groups)
+
+    def drawback(self, operands: Operands) -> str | None:
+        if partition.device_count(operands) > 1:
+            return "XLA may split the experts over devices, so each matmul runs alone; inside jax.shard_map it is fused"
+        return None
+
+    def reference(self, operands: Operands) -> Any:
+        def ragged_dot(options: Options, given: ragged_reference.Operands) -> jax.Array:
+            return ragged.best(options, given.x.dtype, self.backend).apply(ragged_reference.NAME, given, self.backend)
+
+        return self.options.reference(operands, ragged_dot)
+
+    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
+        (x, matrices, biases, down, down_bias, *_, addends, groups), options = operands, self.options
+        is_own_slope, transposed = options.is_own_slope(len(matrices)), options.down.transposed
+        of_biases = bias_term(x, biases, transposed=options.transposed)
+        given = kernels.ForwardOperands(Term(x, matrices), (None,) * len(matrices), of_biases, addends, groups)
+        hidden, slopes = kernels.Forward(options, bool(differentiated) and not is_own_slope)(backend, given)
+        terms = filter(None, [Term(hidden, (down,)), bias_term(x, [down_bias], transposed=transposed)])
+        y = ragged.Matmul(Options(transposed))(backend, ragged.MatmulOperands(tuple(terms), groups))
+        results = (y, hidden) if options.returns_hidden else y
+        if not differentiated:
+            return results, None
+        # A frozen matrix needs no input for a gradient.
+        inputs = x if any(differentiated.matrices) else None, hidden if differentiated.down else None
+        return results, (inputs, matrices, down, (hidden,) if is_own_slope else slopes, groups)
+
+    def backward(self, backend: Backend, saved: Any, cotangents: Any, dtypes: Operands) -> Operands:
+        ((x, hidden), matrices, down, slopes, groups), options = saved, self.options
+        dy, dhidden = self._cotangents(cotangents, slopes[0], down)
+        given = kernels.BackwardOperands(slopes, Term(dy, (down,)), None, dhidden, groups)
+        dproducts, _ = kernels.Backward(options, biased=(False,) * len(matrices))(backend, given)
+        terms = tuple(Term(each, (matrix,)) for each, matrix in zip(dproducts, matrices, strict=True))
+
+        def of_matrix(x: jax.Array | None, dy: jax.Array, transposed: bool = False, dtype: Any = None) -> Any:
+            kernel = ragged.MatrixCotangent(Options(transposed, dtype))
+            return None if x is None else kernel(backend, ragged.CotangentOperands(x, dy, groups))
+
+        def of_bias(dtype: Any, dy: jax.Array) -> jax.Array | None:
+            return None if dtype is None else of_matrix(jnp.ones_like(dy[:, :1]), dy, dtype=jnp.float32)[:, 0]
+
+        return Operands(
+            x=ragged.Matmul(Options(not options.transposed))(backend, ragged.MatmulOperands(terms, groups)),
+            matrices=tuple(of_matrix(x, each, options.transposed) for each in dproducts),
+            biases=tuple(map(of_bias, dtypes.biases, dproducts)),
+            down=of_matrix(hidden, dy, options.down.transposed),
+            down_bias=of_bias(dtypes.down_bias, dy),
+            addends=dtypes.addends and dproducts,
+            groups=Groups(None, None, None),
+        )
