@@ -56,6 +56,20 @@ def op_table(run: Run, op: str, *, few: bool = False) -> str:
     return table([op, "µs", "of copy speed", *peers], map(row, cases))
 
 
+def time_table(run: Run) -> str:
+    """Each contender's time, for an op whose pace the tensor cores set."""
+    names = list(dict.fromkeys(name for case in run["cases"] for name in case["contenders"]))
+
+    def row(case: Run) -> list[str]:
+        results = (case["contenders"].get(name) for name in names)
+        return [
+            case["label"],
+            *("" if not each else f"{each['us']:.0f}" if "us" in each else "fails" for each in results),
+        ]
+
+    return table(["µs", *names], map(row, run["cases"]))
+
+
 def every_op_table(run: Run) -> str:
     ops = dict.fromkeys(case["op"] for case in run["cases"])
     return "\n\n".join(f"## {op}\n\n{op_table(run, op)}" for op in ops)
@@ -199,6 +213,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
         special = {
             "machine": machine,
             "every_op": every_op_table,
+            "times": time_table,
             "card": card_table,
             "compile": compile_table,
             "offload": offload_table,

@@ -64,6 +64,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.linear_cross_entropy, narrow, normal(200, 1001) / 14, np.arange(rows) % 1001),
         (jk.gated_mlp, narrow, up, up[::-1], up.T),
         (jk.mlp, narrow, up, up.T, normal(1032), normal(200)),
+        (jk.ragged_dot, narrow, normal(5, 200, 520) / 14, np.array([rows // 7, 0, rows // 2, 1, rows // 4])),
         (jk.dot_product_attention, query, key, key[::-1], None, rng.random((2, 1, length, length)) < 0.5),
         (jk.argmax, wide),
         (jk.row_sum, x),

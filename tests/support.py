@@ -208,9 +208,9 @@ ACTIVATION_ORACLES = {
 }
 
 
-def ragged_oracle(x, matrices, sizes):
-    """`sizes` are known. Each group's rows are sliced out."""
-    ends = np.minimum(np.cumsum(np.maximum(np.asarray(sizes, np.int64), 0)), len(x))
+def ragged_oracle(x, matrices, group_sizes):
+    """The sizes are known. Each group's rows are sliced out."""
+    ends = np.minimum(np.cumsum(np.maximum(np.asarray(group_sizes, np.int64), 0)), len(x))
     *groups, rest = jnp.split(x, ends)
     results = [rows @ matrix.astype(x.dtype) for rows, matrix in zip(groups, matrices, strict=True)]
     return jnp.concatenate([*results, jnp.zeros((len(rest), matrices.shape[-1]), x.dtype)])

@@ -18,6 +18,7 @@ from benchmarks import (
     case,
     copy_speed,
     distributions,
+    experts,
     harness,
     modulated,
     ordinary,
@@ -172,6 +173,15 @@ def test_the_contenders_of_a_row_op_agree(job, monkeypatch):
     inputs = job.inputs()
     for name, contender in job.contenders().items():
         assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else 2e-2)
+
+
+@pytest.mark.parametrize(("count", "routing"), [(1, "dense"), (4, "half")])
+@pytest.mark.slow
+def test_the_contenders_of_ragged_dot_agree(count, routing):
+    job = experts.Ragged(200, 16, 24, count, routing)
+    inputs = job.inputs()
+    for contender in job.contenders().values():
+        assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance)
 
 
 def test_a_contender_with_a_wrong_result_gets_no_time():

@@ -3,6 +3,7 @@
 
 import dataclasses
 import functools
+import math
 from collections.abc import Callable
 
 import jax
@@ -26,7 +27,7 @@ class Op:
 
     x: rows. v: a vector of columns. p: positions. l: labels. q: eight columns packed in a word. t: a table.
     m: a square matrix, which makes the op one with a product. e: a vector for each example. s: three positions a token.
-    k: a table with a row for each token.
+    k: a table with a row for each token. g: a square matrix for each of four experts.
     """
 
     name: str
@@ -41,14 +42,14 @@ class Op:
         def make(i, kind):
             if limit := {"p": TABLE_LEN, "s": TABLE_LEN, "l": shape[-1], "q": 2**31}.get(kind):
                 return np.random.default_rng(seed + i).integers(0, limit, self.shape_of(kind, shape), np.int32)
-            if kind == "m":
+            if kind in "mg":
                 return normal(seed + i, self.shape_of(kind, shape)) / shape[-1] ** 0.5
             return normal(seed + i, self.shape_of(kind, shape), dtype if kind == "x" else F32)
 
         return tuple(make(i, kind) for i, kind in enumerate(self.arguments))
 
     def abstract_inputs(self, dtype, shape):
-        dtypes = {"x": dtype, "v": F32, "t": F32, "m": F32, "e": F32, "k": F32}
+        dtypes = {"x": dtype, "v": F32, "t": F32, "m": F32, "g": F32, "e": F32, "k": F32}
         return tuple(jax.ShapeDtypeStruct(self.shape_of(k, shape), dtypes.get(k, jnp.int32)) for k in self.arguments)
 
     @staticmethod
@@ -59,6 +60,7 @@ class Op:
                 "x": shape,
                 "v": [width],
                 "m": [width, width],
+                "g": [4, width, width],
                 "e": [rows[0], *[1] * (len(rows) - 1), width],
                 "p": rows[:-1],
                 "s": [*rows[:-1], 3],
@@ -83,7 +85,7 @@ class Op:
 
     @property
     def batch_axes(self):
-        return tuple(None if kind in "vtm" else 0 for kind in self.arguments)
+        return tuple(None if kind in "vtmg" else 0 for kind in self.arguments)
 
     def as_layer(self, x, *rest):
         """The op, with a result of x's shape."""
@@ -153,6 +155,19 @@ def attention_oracle(dtype, query, key, value):
     return support.attention_oracle(query, key, value, visible=np.tri(query.shape[-3], dtype=bool), softcap=4)
 
 
+def in_groups(op, x, *matrices):
+    """All of x's rows, in uneven groups that leave some over."""
+    rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
+    count = rows.shape[0]
+    sizes = (np if isinstance(count, int) else jnp).array([count // 5, 0, count // 2, count // 4], np.int32)
+    return op(rows, *matrices, group_sizes=sizes).reshape(x.shape)
+
+
+def experts_oracle(x, gate, up, down, group_sizes):
+    hidden = jax.nn.silu(support.ragged_oracle(x, gate, group_sizes)) * support.ragged_oracle(x, up, group_sizes)
+    return support.ragged_oracle(hidden, down, group_sizes)
+
+
 def linear_loss(x, kernel, labels, bias):
     return jk.linear_cross_entropy(x, kernel, labels, bias=bias, **LOSS)
 
@@ -187,6 +202,7 @@ def passes(name):
 
 
 LOSS = {"label_smoothing": 0.1, "z_loss": 0.01}
+RAGGED = ("ragged_dot", "ragged_dot", "ragged_dot_dmatrix")
 PARTIAL = {"rotary_dim": 32, "interleaved": True}
 SECTIONS = {"rotary_dim": 32, "sections": (6, 5, 5), "interleaved_sections": True}
 OPS = [
@@ -215,6 +231,8 @@ OPS = [
     Op("linear_cross_entropy", narrowed(linear_loss), "xmlv", untyped(support.linear_loss_oracle, **LOSS), ("linear_cross_entropy",) * 2, narrow=True),
     Op("gated_mlp", narrowed(jk.gated_mlp), "xmmm", untyped(support.gated_mlp_oracle), passes("mlp"), narrow=True),
     Op("mlp", narrowed(jk.mlp), "xmmvv", untyped(support.mlp_oracle), passes("mlp"), narrow=True),
+    Op("ragged_dot", narrowed(functools.partial(in_groups, jk.ragged_dot)), "xg", untyped(in_groups, support.ragged_oracle), RAGGED, narrow=True),
+    Op("experts", narrowed(functools.partial(in_groups, jk.gated_mlp)), "xggg", untyped(in_groups, experts_oracle), (*passes("mlp"), *RAGGED, *RAGGED[-1:] * 2), narrow=True),
     Op("attention", narrowed(attention), "xxx", attention_oracle, ("attention_forward", "attention_dquery", "attention_dkey"), narrow=True),
     Op("argmax", lambda x: x * jk.argmax(x)[..., None].astype(x.dtype), "x", lambda _, x: x * x.argmax(-1)[..., None], ("argmax",)),
     Op("row_sum", jk.row_sum, "x", lambda _, x: x.sum(-1), ("row_sum",)),
@@ -224,8 +242,8 @@ OPS = [
 ]  # fmt: skip
 
 every_op = pytest.mark.parametrize("op", OPS, ids=lambda op: op.name)
-# Ops that take each token by itself. tests/ops/attention has the meshes that suit attention.
-_TOKENWISE = [op for op in OPS if op.name != "attention"]
+# Ops that take each token by itself. tests/ops has the meshes that suit attention and experts.
+_TOKENWISE = [op for op in OPS if op.name != "attention" and "g" not in op.arguments]
 every_tokenwise_op = pytest.mark.parametrize("op", _TOKENWISE, ids=lambda op: op.name)
 # Those for which a batch also gives what its examples give one by one.
 every_rowwise_op = pytest.mark.parametrize(

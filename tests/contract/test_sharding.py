@@ -27,7 +27,7 @@ from tests.support import assert_close, make_mesh
 AUTO, EXPLICIT = AxisType.Auto, AxisType.Explicit
 NORMS = [op for op in OPS if op.kernels[0] in ("rms_norm_forward", "layer_norm_forward") and op.name != "projected"]
 SPLIT_ANYWHERE = {"adamw", "cross_entropy", "reuse_logits", "linear_cross_entropy", "row_sum", "dequantize_awq"}
-SPLIT_ANYWHERE |= {"projected", *(op.name for op in NORMS)}
+SPLIT_ANYWHERE |= {"projected", "ragged_dot", "experts", *(op.name for op in NORMS)}
 FEATURES = ("a", None, None, "b")
 GATHERS = r" (all-gather|all-to-all|collective-permute)(-start)?\("
 

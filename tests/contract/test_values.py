@@ -40,7 +40,9 @@ def test_lowers_for_cuda_at_full_size(op, name):
     with jk.use_backend(name):
         kernels = support.cuda_kernels(support.with_gradients(op.call), args, jax.eval_shape(op.call, *args))
     expected = {"auto": op.default_kernels, "mosaic": op.kernels, "xla": ()}[name]
-    assert kernels == sorted(set(expected) if op.narrow else expected)  # The linear loss launches one kernel twice.
+    if op.narrow:  # These may launch one kernel several times.
+        kernels, expected = sorted(set(kernels)), set(expected)
+    assert kernels == sorted(expected)
 
 
 @every_op

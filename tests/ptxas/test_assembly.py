@@ -137,7 +137,9 @@ def test_the_losses_that_only_accelerate_places(assemble, width, change, returne
     assemble(jax.grad(jk.accelerate(loss), (0, 1), has_aux=True), *(jax.ShapeDtypeStruct(*each) for each in shapes))
 
 
-@pytest.mark.parametrize(("width", "rank", "dropout"), [(1024, 16, False), (2048, 256, False), (1024, 1, True)])
+@pytest.mark.parametrize(
+    ("width", "rank", "dropout"), [(1024, 16, False), (2048, 256, False), (4096, 16, False), (1024, 1, True)]
+)
 def test_adapters(assemble, width, rank, dropout):
     if not has_fused_product():
         pytest.skip("the fused matmuls are for compute capability 9.0")
@@ -151,6 +153,22 @@ def test_adapters(assemble, width, rank, dropout):
     mlp = *layer(width, 2048), *layer(width, 2048), *layer(2048, width)
     step = jax.value_and_grad(jk.accelerate(loss), range(11))
     assemble(step, jax.ShapeDtypeStruct((8192, width), BF16), layer(width, width), *mlp)
+
+
+@pytest.mark.parametrize(
+    ("rows", "width", "hidden", "experts"), [(32768, 1024, 512, 32), (8192, 2048, 768, 512), (8192, 4096, 14336, 8)]
+)
+def test_experts(assemble, rows, width, hidden, experts):
+    if not has_fused_product():
+        pytest.skip("the fused matmuls are for compute capability 9.0")
+
+    def loss(x, up, down, bias, sizes):
+        x = jk.gated_mlp(x, up, -up, down, group_sizes=sizes) + jk.mlp(x, up, down, bias, group_sizes=sizes)
+        return jnp.square(jk.ragged_dot(x, up, sizes, preferred_element_type=F32)).sum()
+
+    shapes = [(rows, width), (experts, width, hidden), (experts, hidden, width), (experts, hidden)]
+    args = *(jax.ShapeDtypeStruct(shape, BF16) for shape in shapes), jax.ShapeDtypeStruct((experts,), np.int32)
+    assemble(jax.grad(loss, range(4)), *args)
 
 
 @pytest.mark.parametrize("width", [8, 64, 72, 128, 192, 256])

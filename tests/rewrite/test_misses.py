@@ -98,13 +98,12 @@ def test_a_model_whose_ops_are_all_found_has_no_miss():
     assert not misses(loss, *MLP, WIDE)
 
 
-def test_ragged_dot_and_the_mlp_around_it():
+def test_another_activation_between_ragged_dots():
     def experts(x, up, down, sizes):
-        return lax.ragged_dot(jax.nn.gelu(lax.ragged_dot(x, up, sizes)), down, sizes)
+        return lax.ragged_dot(jnp.tanh(lax.ragged_dot(x, up, sizes)), down, sizes)
 
-    found = misses(experts, X[0], normal(1, (3, 16, 40), BF16), normal(2, (3, 40, 16), BF16), jnp.array([4, 4, 4]))
-    assert [(each.op, each.count) for each in found] == [("ragged_dot", 2), ("mlp", 1)]
-    assert "each of 3 groups" in found[0].reason and "ragged_dot" in found[1].reason
+    (found,) = misses(experts, X[0], normal(1, (3, 16, 40), BF16), normal(2, (3, 40, 16), BF16), jnp.array([4, 4, 4]))
+    assert found.op == "mlp" and "another activation" in found.reason
 
 
 @pytest.mark.parametrize("tx", [optax.adam(0.1), optax.chain(optax.clip_by_global_norm(1), optax.adamw(0.1))])

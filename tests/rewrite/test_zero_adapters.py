@@ -14,7 +14,7 @@ from tests.rewrite.checks import assert_accelerates, changes, kernels
 from tests.rewrite.test_lora import MLP, adapted, layer, log_probabilities, model
 from tests.support import BF16, F32, assert_matches_oracle, has_fused_product, normal
 
-SIZES = [(12, 16), *(pytest.param(*each, marks=pytest.mark.gpu) for each in [(12, 16), (2048, 1024), (1024, 4096)])]
+SIZES = [(12, 16), *(pytest.param(*each, marks=pytest.mark.gpu) for each in [(12, 16), (2048, 1024)])]
 
 
 def precise(x, a, b):
@@ -31,17 +31,17 @@ LINEARS = {
 }
 
 
-def assert_equal_copies(policy, frozen, layers, **flags):
-    def trained(layers):
-        return jax.vjp(policy, layers)[0]
+def assert_equal_copies(policy, frozen, layers, *others, **flags):
+    def trained(layers, *others):
+        return jax.vjp(lambda layers: policy(layers, *others), layers)[0]
 
     # On a CPU references take the kernels' place, and XLA would not round their operands.
     flags["xla_allow_excess_precision"] = jnp.zeros(()).device.platform != "cpu"
-    got, want = (jax.jit(f, compiler_options=flags)(layers) for f in (trained, frozen))
+    got, want = (jax.jit(f, compiler_options=flags)(layers, *others) for f in (trained, frozen))
     np.testing.assert_allclose(got, want, atol=4e-6, rtol=0)
 
 
-@pytest.mark.parametrize(("length", "width"), SIZES)
+@pytest.mark.parametrize(("length", "width"), [*SIZES, pytest.param(1024, 2560, marks=pytest.mark.gpu)])
 def test_on_every_matrix_and_the_head(length, width):
     x, layers, labels = model(length, width)
     layers = [(w, a, 0 * b) for w, a, b in layers]
@@ -52,7 +52,7 @@ def test_on_every_matrix_and_the_head(length, width):
     assert_equal_copies(policy, frozen, layers)
 
 
-def scanned(linear, x, head, labels, layers):
+def scanned(linear, layers, x, head, labels):
     def norm(h):
         return (F32(h) * lax.rsqrt(jnp.mean(F32(h) ** 2, -1, keepdims=True) + 1e-6)).astype(h.dtype)
 
@@ -71,13 +71,11 @@ def scanned(linear, x, head, labels, layers):
 def test_under_scan(length, width, kind, triton):
     (x, (*layers, (head, _, _)), labels), (linear, plain) = model(length, width), LINEARS[kind]
     layers = jax.tree.map(lambda each: np.stack([each, -each]), [(w, a, 0 * b) for w, a, b in layers])
-    policy, frozen = (
-        functools.partial(jk.accelerate(functools.partial(scanned, each)), x, head, labels)
-        for each in (linear, lambda x, w, *_: plain(x, w))
-    )
-    assert "rounded before the residual add" in changes(frozen, layers)
-    assert kernels(policy, layers).get("gated_mlp") == kernels(frozen, layers).get("gated_mlp")
-    assert_equal_copies(policy, frozen, layers, xla_gpu_enable_triton_gemm=triton)
+    policy, frozen = (jk.accelerate(functools.partial(scanned, f)) for f in (linear, lambda x, w, *_: plain(x, w)))
+    args = layers, x, head, labels
+    assert "rounded before the residual add" in changes(frozen, *args)
+    assert kernels(policy, *args).get("gated_mlp") == kernels(frozen, *args).get("gated_mlp")
+    assert_equal_copies(policy, frozen, *args, xla_gpu_enable_triton_gemm=triton)
 
 
 def test_a_residual_add_with_no_kernel_beside_it_is_left():

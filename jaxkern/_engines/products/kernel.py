@@ -82,8 +82,7 @@ def map_product(
     cluster_columns = epilogue.tile_columns * (plan.cluster_size if plan.shares_x else 1)
     m_tiles, n_tiles = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, cluster_columns)
     count = len(groups.offsets) - 1 if groups else 0
-    tiles = n_tiles * (m_tiles * count if contracts_rows else m_tiles + count)
-    clusters = min(max(target.multiprocessors // plan.cluster_size, 1), tiles)
+    clusters = plan.clusters(target, n_tiles * (m_tiles * count if contracts_rows else m_tiles + count))
     depth = pl.cdiv(len(x), count) if contracts_rows else max(widths)
     bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * depth * x.itemsize), 1))
     all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * cluster_columns
@@ -92,12 +91,12 @@ def map_product(
         terms: list[Term], inputs: Inputs, span: Ref, offsets: Ref, out: Outputs, stages: Stages, staging: Staging
     ) -> None:
         taken = (0, m_tiles) if span is None else (span[0], span[1])
-        shape = plan, clusters, *taken, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns, sum(steps)
-        schedule = GroupedSchedule(*shape, offsets, contracts_rows) if groups else Schedule(*shape)
+        shape: Any = plan, clusters, *taken, n_tiles, pl.cdiv(m_tiles, bands), epilogue.tile_columns, sum(steps)
+        schedule = GroupedSchedule(*shape, offsets=offsets, contracted=contracts_rows) if groups else Schedule(*shape)
 
         def consume(warpgroup: jax.Array) -> None:
             def take(tile: Tile) -> None:
-                row, own, end = tile.row + warpgroup * plan.rows * plan.cooperative, out, tile.group and tile.group.end
+                row, own, end = tile.row + warpgroup * (plan.block_rows - plan.rows), out, tile.group and tile.group.end
                 if tile.group and contracts_rows:
                     own, end = jax.tree.map(lambda ref, group=tile.group: ref.at[group.number], out), None
                 epilogue.run(lambda: pipeline.multiply(stages, tile), row, tile.column, staging, inputs, own, end)

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._gpu import card
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
-from jaxkern._gpu.card import Card
+from jaxkern._gpu.card import Card, Target
 from jaxkern._gpu.warpgroups import CONSUMERS
 
 _BARRIER_BYTES, _MAX_STAGES = 1024, 8
@@ -46,6 +46,17 @@ class Plan:
     def block_rows(self) -> int:
         return self.rows * self.parts
 
+    def clusters(self, target: Target, tiles: int) -> int:
+        """For a launch with so many tiles. Where launches share the card, more than one wave may fill it better."""
+        slots = max(target.card.multiprocessors // self.cluster_size, 1)
+
+        def duration(clusters: int) -> float:
+            """In tiles. A block's start and its last epilogue overlap nothing."""
+            return -(-clusters * target.side_by_side // slots) * (-(-tiles // clusters) + 1)
+
+        most = min(slots, tiles)
+        return most if target.side_by_side == 1 else min(range(1, most + 1), key=duration)
+
     @property
     def cluster_rows(self) -> int:
         return self.block_rows * (1 if self.shares_x else self.cluster_size)
@@ -54,6 +65,12 @@ class Plan:
         """As many steps along the contracted axis as shared memory holds."""
         free = card.shared_memory_bytes - epilogue_bytes - _BARRIER_BYTES
         return min(max(free // (2 * BOX * (self.block_rows + self.columns)), 2), _MAX_STAGES)
+
+
+def tile_columns(columns: int) -> int:
+    """For a plain matmul. The wider tile moves fewer bytes for each FLOP, and is taken unless it adds much padding."""
+    wide, narrow = 3 * BOX, 2 * BOX
+    return wide if columns + -columns % wide <= 1.04 * (columns + -columns % narrow) else narrow
 
 
 def obstacle(dtype: DTypeLike) -> str | None:

@@ -27,7 +27,7 @@ class Group(NamedTuple):
 
 
 class Tile(NamedTuple):
-    index: jax.Array  # How many tiles the block takes before it.
+    turn: jax.Array  # How many tiles the block takes before it.
     first_step: jax.Array  # How many steps those have together.
     steps: Index  # Boxes along its contracted axis.
     row: jax.Array
@@ -74,7 +74,7 @@ class Schedule:
         return row * plan.cluster_rows + block * plan.block_rows, column * self.tile_columns
 
 
-@dataclasses.dataclass(frozen=True)
+@dataclasses.dataclass(frozen=True, kw_only=True)
 class GroupedSchedule(Schedule):
     """Deals out the tiles of one group after another. Group i has the rows from `offsets[i]` to `offsets[i + 1]`.
 

@@ -135,7 +135,7 @@ class Matmuls(Kernel):
             Inputs(),
             added=terms[1:],
             transposed=transposed,
-            plan=self.plan or plans.MATMULS,
+            plan=self.plan or plans.matmuls(x.shape[-1], columns),
             target=target,
             name="lora",
         ).elements

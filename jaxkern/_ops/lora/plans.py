@@ -2,7 +2,9 @@
 
 from jaxkern._engines.products.plan import Plan
 
-MATMULS = Plan(cluster_size=1)
+
+def matmuls(width: int, columns: int) -> Plan:
+    return Plan(cluster_size=1)
 
 
 def max_width(columns: int) -> int:

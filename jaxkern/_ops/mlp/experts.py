@@ -37,7 +37,7 @@ class Experts(kernels.Mlp):
 
         return self.options.reference(operands, ragged_dot)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
         (x, matrices, biases, down, down_bias, *_, addends, groups), options = operands, self.options
         is_own_slope, transposed = options.is_own_slope(len(matrices)), options.down.transposed
         of_biases = bias_term(x, biases, transposed=options.transposed)
@@ -45,17 +45,16 @@ class Experts(kernels.Mlp):
         hidden, slopes = kernels.Forward(options, bool(differentiated) and not is_own_slope)(backend, given)
         terms = filter(None, [Term(hidden, (down,)), bias_term(x, [down_bias], transposed=transposed)])
         y = ragged.Matmul(Options(transposed))(backend, ragged.MatmulOperands(tuple(terms), groups))
-        results = (y, hidden) if options.returns_hidden else y
         if not differentiated:
-            return results, None
+            return y, None
         # A frozen matrix needs no input for a gradient.
         inputs = x if any(differentiated.matrices) else None, hidden if differentiated.down else None
-        return results, (inputs, matrices, down, (hidden,) if is_own_slope else slopes, groups)
+        return y, (inputs, matrices, down, (hidden,) if is_own_slope else slopes, groups)
 
-    def backward(self, backend: Backend, saved: Any, cotangents: Any, dtypes: Operands) -> Operands:
+    def backward(self, backend: Backend, saved: Any, dy: jax.Array, dtypes: Operands) -> Operands:
         ((x, hidden), matrices, down, slopes, groups), options = saved, self.options
-        dy, dhidden = self._cotangents(cotangents, slopes[0], down)
-        given = kernels.BackwardOperands(slopes, Term(dy, (down,)), None, dhidden, groups)
+        dy = dy.astype(dtypes.x)
+        given = kernels.BackwardOperands(slopes, Term(dy, (down,)), groups=groups)
         dproducts, _ = kernels.Backward(options, biased=(False,) * len(matrices))(backend, given)
         terms = tuple(Term(each, (matrix,)) for each, matrix in zip(dproducts, matrices, strict=True))
 

@@ -59,6 +59,7 @@ class Cotangents(NamedTuple):
 class Mlp(Composite):
     options: Options
     hidden_sharding: jax.NamedSharding | None = None  # A constraint that the program had on the hidden layer.
+    experts: int = 1  # How many such MLPs vmap will run side by side.
 
     def signature_for(self, operands: Operands) -> Signature:
         axes = Operands(
@@ -79,8 +80,11 @@ class Mlp(Composite):
     def drawback(self, operands: Operands) -> str | None:
         *rows, width = operands.x.shape
         hidden, out = operands.down.shape[:: -1 if self.options.down.transposed else 1]
-        drawbacks = (plan.drawback(math.prod(rows), each, hidden, max_width=plans.MAX_WIDTH) for each in (width, out))
-        return next(filter(None, drawbacks), None)
+        count = math.prod(rows)
+        drawbacks = (
+            plan.drawback(count * self.experts, each, hidden, max_width=plans.MAX_WIDTH) for each in (width, out)
+        )
+        return next(filter(None, drawbacks), None) or plans.expert_drawback(self.experts, count, hidden)
 
     def reference(self, operands: Operands) -> Any:
         return self.options.reference(operands)
@@ -110,7 +114,11 @@ class Mlp(Composite):
 
     def backward(self, backend: Backend, saved: Any, cotangents: Any, dtypes: Operands) -> Operands:
         (x, matrices, first, reduced), slopes, (hidden, down, last, last_reduced) = saved
-        options, (dy, dhidden) = self.options, self._cotangents(cotangents, slopes[0], down)
+        options = self.options
+        dy, dhidden = cotangents if options.returns_hidden else (cotangents, None)
+        if dy is None:
+            dy = jnp.zeros_like(dot.project(slopes[0], down, transposed=options.down.transposed))
+        dy = dy.astype(dtypes.x)
         of_last = thin.cotangents(hidden, last, last_reduced, [dy], transposed=not options.down.transposed)
         kernel = Backward(options, biased=tuple(each is not None for each in dtypes.biases))
         addend = dhidden if of_last.masked is None else with_addends([of_last.masked], [dhidden])[0]
@@ -131,13 +139,6 @@ class Mlp(Composite):
             down_adapter=of_last.adapters[0],
             addends=dtypes.addends and dproducts,
         )
-
-    def _cotangents(self, given: Any, slope: jax.Array, down: jax.Array) -> tuple[jax.Array, jax.Array | None]:
-        """The result's, and what the hidden layer gets from other readers."""
-        dy, dhidden = given if self.options.returns_hidden else (given, None)
-        if dy is None:
-            dy = jnp.repeat(jnp.zeros_like(slope[..., :1]), down.shape[-2 if self.options.down.transposed else -1], -1)
-        return dy.astype(down.dtype), dhidden
 
     def _constrained[T](self, arrays: T) -> T:
         return lax.with_sharding_constraint(arrays, self.hidden_sharding) if self.hidden_sharding else arrays
@@ -189,7 +190,7 @@ class Forward(Kernel):
             added=list(filter(None, [added])),
             groups=groups and Groups(groups.local_offsets()),
             transposed=self.options.transposed,
-            plan=self.plan or plans.forward(width, hidden, len(matrices)),
+            plan=self.plan or plans.forward(width, hidden, len(matrices), grouped=bool(groups)),
             target=target,
             name="mlp_forward",
         ).elements
@@ -228,7 +229,7 @@ class Backward(Kernel):
             added=list(filter(None, [adapter])),
             groups=groups and Groups(groups.local_offsets()),
             transposed=not self.options.down.transposed,
-            plan=self.plan or plans.backward(dy.shape[-1], slopes[0].shape[-1]),
+            plan=self.plan or plans.backward(dy.shape[-1], slopes[0].shape[-1], grouped=bool(groups)),
             target=target,
             name="mlp_backward",
         )

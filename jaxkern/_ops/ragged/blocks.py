@@ -7,7 +7,7 @@ static, so there are a few layouts, and the program picks the cheapest that the 
 import dataclasses
 import functools
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,6 +17,8 @@ from jaxkern._core.dot import Term
 from jaxkern._ops.ragged import plans
 from jaxkern._ops.ragged.reference import Options
 
+_UNIQUE: dict[str, Any] = {"mode": "drop", "unique_indices": True, "wrap_negative_indices": False}
+
 
 class Blocks(NamedTuple):
     """Block i has `length` slots, for the rows from `starts[i]` on that come before `ends[i]`."""
@@ -25,73 +27,76 @@ class Blocks(NamedTuple):
     ends: jax.Array
     length: int
 
+    def rows(self, count: int) -> jax.Array:
+        """The one in each slot. The empty slots get numbers of their own from `count` on."""
+        slots = jnp.arange(len(self.starts) * self.length, dtype=jnp.int32).reshape(-1, self.length)
+        rows = self.starts[:, None] + slots[0]
+        return jnp.where(rows < self.ends[:, None], rows, count + slots)
+
     def of(self, x: jax.Array) -> jax.Array:
         """x's rows in their slots, with zeros in the empty ones."""
-        rows = self.starts[:, None] + jnp.arange(self.length, dtype=jnp.int32)
-        return _take(x, jnp.where(rows < self.ends[:, None], rows, len(x)))
+        return _take(x, self.rows(len(x)))
 
 
 @dataclasses.dataclass(frozen=True)
-class Layout:
+class Placement:
     """Group i has the rows from `offsets[i]` to `offsets[i + 1]`."""
 
     offsets: jax.Array
-    length: int
-    spare: int  # How many further blocks there are.
+    layout: plans.Layout
 
     @property
     def first(self) -> Blocks:
-        return Blocks(self.offsets[:-1], self.offsets[1:], self.length)
-
-    @functools.cached_property
-    def needed(self) -> jax.Array:
-        """How many further blocks the groups before each one need, and then all of them."""
-        counts = jnp.maximum(jnp.diff(self.offsets) - 1, 0) // self.length
-        return jnp.pad(jnp.cumsum(counts, dtype=jnp.int32), (1, 0))
-
-    @functools.cached_property
-    def owners(self) -> jax.Array:
-        """The group of each further block. One that is not needed gets the last group, and lies past its end."""
-        return _segment(self.needed, self.spare)
+        return Blocks(self.offsets[:-1], self.offsets[1:], self.layout.length)
 
     @property
-    def further(self) -> Blocks:
-        place = 1 + jnp.arange(self.spare, dtype=jnp.int32) - self.needed[self.owners]
-        return Blocks(self.offsets[self.owners] + place * self.length, self.offsets[self.owners + 1], self.length)
+    def counts(self) -> jax.Array:
+        """How many further blocks each group needs."""
+        return jnp.maximum(jnp.diff(self.offsets) - 1, 0) // self.layout.length
+
+    @property
+    def fits(self) -> jax.Array:
+        """For a layout without sums."""
+        return jnp.sum(jnp.where(self.counts > 1, self.layout.spare + 1, self.counts)) <= self.layout.spare
+
+    @functools.cached_property
+    def further(self) -> tuple[jax.Array, Blocks]:
+        """Each one's group, and the blocks. Those that are not needed lie past the end of the last group."""
+        firsts, index = jnp.cumsum(self.counts) - self.counts, jnp.arange(self.layout.spare, dtype=jnp.int32)
+        owners = _last_start(firsts, index)
+        starts = self.offsets[owners] + (1 + index - firsts[owners]) * self.layout.length
+        return owners, Blocks(starts, self.offsets[owners + 1], self.layout.length)
 
     def matmul(self, options: Options, terms: Sequence[Term]) -> jax.Array:
         def multiplied(blocks: Blocks, matrix_of: Callable[[jax.Array], jax.Array]) -> jax.Array:
             results = (options.batched(blocks.of(x), matrix_of(matrix)) for x, (matrix,) in terms)
             return lax.collapse(functools.reduce(lax.add, results), 0, 2)
 
-        rows = jnp.arange(len(terms[0].x), dtype=jnp.int32)
-        group = _segment(self.offsets, len(rows))
-        place, has_group = rows - self.offsets[group], (self.offsets[0] <= rows) & (rows < self.offsets[-1])
-        y, is_first = multiplied(self.first, lambda matrix: matrix), place < self.length
-        y = _take(y, jnp.where(has_group & is_first, group * self.length + place, len(y)))
-        if not self.spare:
+        rows, y = len(terms[0].x), multiplied(self.first, lambda matrix: matrix)
+        slots = jnp.full(rows, len(y), jnp.int32).at[self.first.rows(rows).ravel()]
+        y = _take(y, slots.set(jnp.arange(len(y), dtype=jnp.int32), **_UNIQUE))
+        if not self.layout.spare:
             return y
-        further = multiplied(self.further, lambda matrix: matrix[self.owners])
-        slots = (self.needed[group] - 1) * self.length + place
-        return y + _take(further, jnp.where(has_group & ~is_first, slots, len(further)))
+        owners, blocks = self.further
+        return y.at[blocks.rows(rows).ravel()].set(multiplied(blocks, lambda matrix: matrix[owners]), **_UNIQUE)
 
     def matrix_cotangent(self, options: Options, x: jax.Array, dy: jax.Array) -> jax.Array:
         total = options.batched_cotangent(self.first.of(x), self.first.of(dy))
-        if not self.spare:
+        if not self.layout.spare:
             return total
-        further = options.batched_cotangent(self.further.of(x), self.further.of(dy))
-        # Each group's sum is added once, for atomics would add the parts in an order that does not repeat.
-        index = jnp.arange(self.spare, dtype=jnp.int32)
-        groups = jnp.where(index == self.needed[self.owners], self.owners, len(total) + index)
-        return total.at[groups].add(_sums(further, self.owners), mode="drop", unique_indices=True)
+        owners, blocks = self.further
+        parts = options.batched_cotangent(blocks.of(x), blocks.of(dy))
+        # Each group's sum is added once, for atomics would add its parts in an order that does not repeat.
+        is_second = (blocks.starts == self.offsets[owners] + blocks.length) & (blocks.starts < blocks.ends)
+        groups = jnp.where(is_second, owners, len(total) + jnp.arange(len(owners), dtype=jnp.int32))
+        return total.at[groups].add(_sums(parts, owners) if self.layout.has_sums else parts, **_UNIQUE)
 
 
-def switch(offsets: jax.Array, rows: int, work: Callable[[Layout], jax.Array]) -> jax.Array:
-    """Does the work in the first layout that has enough blocks. The last one always has."""
-    shapes = plans.layouts(rows, len(offsets) - 1)
-    too_small = [Layout(offsets, length, spare).needed[-1] > spare for length, spare in shapes[:-1]]
-    index = functools.reduce(lambda index, skips: jnp.where(skips, index + 1, 0), reversed(too_small), jnp.int32(0))
-    return lax.switch(index, [lambda shape=shape: work(Layout(offsets, *shape)) for shape in shapes])
+def switch(offsets: jax.Array, rows: int, work: Callable[[Placement], jax.Array]) -> jax.Array:
+    """Does the work in the first layout that has enough blocks."""
+    layouts = plans.layouts(rows, len(offsets) - 1)
+    index = jnp.argmax(jnp.stack([*(Placement(offsets, each).fits for each in layouts[:-1]), True]))
+    return lax.switch(index, [lambda layout=layout: work(Placement(offsets, layout)) for layout in layouts])
 
 
 def _sums(parts: jax.Array, owners: jax.Array) -> jax.Array:
@@ -102,10 +107,9 @@ def _sums(parts: jax.Array, owners: jax.Array) -> jax.Array:
     return jnp.where(is_spoilt[:, None, None], jnp.nan, sums)
 
 
-def _segment(offsets: jax.Array, count: int) -> jax.Array:
-    """For each index below `count`, the last segment that starts at it or before it, or else the first."""
-    starts = jnp.zeros(count, jnp.int32).at[offsets[1:-1]].add(1, mode="drop", indices_are_sorted=True)
-    return jnp.cumsum(starts, dtype=jnp.int32)
+def _last_start(starts: jax.Array, index: jax.Array) -> jax.Array:
+    """For each index, the last of the rising `starts` that it has reached."""
+    return jnp.sum(starts[1:] <= index[:, None], axis=1, dtype=jnp.int32)
 
 
 def _take(x: jax.Array, rows: jax.Array) -> jax.Array:

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 
 from jaxkern._core.backend import Backend, requested
 from jaxkern._core.dot import Term
-from jaxkern._core.op import Composite, Kernel
+from jaxkern._core.op import Composite, Op
 from jaxkern._core.signature import Signature
 from jaxkern._engines.products import kernel as engine
 from jaxkern._engines.products import plan
@@ -41,21 +41,45 @@ def _matrix_axes(summed: str, columns: str, transposed: bool) -> str:
 
 
 @dataclasses.dataclass(frozen=True)
-class RaggedDot(Composite):
+class _Ragged(Op):
     options: Options
     in_blocks: bool = False
+    counted_by_explain: bool = False  # type: ignore[misc]
 
-    def signature_for(self, operands: Operands) -> Signature:
-        return Signature(Operands("rows in", _matrix_axes("in", "out", self.options.transposed), _GROUPS), "rows out")
+    @property
+    def remark(self) -> str:  # type: ignore[override]
+        return "cuBLAS on blocks of rows" if self.in_blocks else ""
 
-    def obstacle(self, operands: Operands) -> str | None:
+    def obstacle(self, operands: Operands | CotangentOperands) -> str | None:
         return None if self.in_blocks else plan.obstacle(operands.x.dtype)
 
-    def drawback(self, operands: Operands) -> str | None:
-        groups, work = len(operands.matrix), len(operands.x) * operands.matrix.size
-        if self.in_blocks and (groups < _MIN_GROUPS or work < _MIN_MASKED_WORK):
-            return f"{plan.obstacle(operands.x.dtype)}; with so few groups or rows, cuBLAS gains nothing on blocks"
+    def drawback(self, operands: Operands | CotangentOperands) -> str | None:
+        (x, other, _), count = operands, len(operands.groups.ends)
+        columns = other.shape[1 if self.options.transposed else -1]
+        if self.in_blocks and (count < _MIN_GROUPS or count * x.size * columns < _MIN_MASKED_WORK):
+            return f"{plan.obstacle(x.dtype)}; with so few groups or rows, cuBLAS gains nothing on blocks"
         return None
+
+    def _on_engine(self, target: Target, terms: tuple[Term, ...], groups: engine.Groups, **options: Any) -> jax.Array:
+        (x, matrices), *added = terms
+        dtype = self.options.dtype or x.dtype
+        return engine.map_product(
+            lambda products, *_: engine.Outputs(products[0]),
+            x,
+            matrices,
+            engine.Inputs(),
+            added=added,
+            groups=groups,
+            dtype=dtype if dtype == x.dtype else jnp.float32,
+            target=target,
+            **options,
+        ).elements.astype(dtype)
+
+
+@dataclasses.dataclass(frozen=True)
+class RaggedDot(_Ragged, Composite):
+    def signature_for(self, operands: Operands) -> Signature:
+        return Signature(Operands("rows in", _matrix_axes("in", "out", self.options.transposed), _GROUPS), "rows out")
 
     def reference(self, operands: Operands) -> jax.Array:
         return self.options.reference(operands)
@@ -81,32 +105,6 @@ class RaggedDot(Composite):
 
 
 @dataclasses.dataclass(frozen=True)
-class _Ragged(Kernel):
-    options: Options
-    in_blocks: bool = False
-    counted_by_explain: bool = False  # type: ignore[misc]
-
-    @property
-    def remark(self) -> str:  # type: ignore[override]
-        return "cuBLAS on blocks of rows" if self.in_blocks else ""
-
-    def _on_engine(self, target: Target, terms: tuple[Term, ...], groups: engine.Groups, **options: Any) -> jax.Array:
-        (x, matrices), *added = terms
-        dtype = self.options.dtype or x.dtype
-        return engine.map_product(
-            lambda products, *_: engine.Outputs(products[0]),
-            x,
-            matrices,
-            engine.Inputs(),
-            added=added,
-            groups=groups,
-            dtype=dtype if dtype == x.dtype else jnp.float32,
-            target=target,
-            **options,
-        ).elements.astype(dtype)
-
-
-@dataclasses.dataclass(frozen=True)
 class Matmul(_Ragged):
     """The sum of the terms."""
 
@@ -124,10 +122,12 @@ class Matmul(_Ragged):
         (terms, groups), transposed = operands, self.options.transposed
         (rows, width), offsets = terms[0].x.shape, groups.local_offsets()
         if self.in_blocks:
-            return blocks.switch(offsets, rows, lambda layout: layout.matmul(self.options, terms))
+            return blocks.switch(offsets, rows, lambda placed: placed.matmul(self.options, terms))
         if not target.runs_barriers:
             return self.reference(operands)
-        own_plan = self.plan or plans.matmul(width, terms[0].matrices[0].shape[1 if transposed else 2])
+        own_plan = self.plan or plans.matmul(
+            rows // len(groups.ends), width, terms[0].matrices[0].shape[1 if transposed else 2]
+        )
         settings = {"transposed": transposed, "plan": own_plan, "name": "ragged_dot"}
         return self._on_engine(target, terms, engine.Groups(offsets), **settings)
 
@@ -144,10 +144,10 @@ class MatrixCotangent(_Ragged):
     def launch(self, target: Target, operands: CotangentOperands) -> jax.Array:
         (x, dy, _), offsets = operands, operands.groups.local_offsets()
         if self.in_blocks:
-            return blocks.switch(offsets, len(x), lambda layout: layout.matrix_cotangent(self.options, x, dy))
+            return blocks.switch(offsets, len(x), lambda placed: placed.matrix_cotangent(self.options, x, dy))
         if not target.runs_barriers:
             return self.reference(operands)
         left, right = (dy, x) if self.options.transposed else (x, dy)
-        own_plan = self.plan or plans.matrix_cotangent(left.shape[1], right.shape[1])
+        own_plan = self.plan or plans.matrix_cotangent(right.shape[1])
         settings = {"transposed": False, "plan": own_plan, "name": "ragged_dot_dmatrix"}
         return self._on_engine(target, (Term(left, (right,)),), engine.Groups(offsets, contracted=True), **settings)

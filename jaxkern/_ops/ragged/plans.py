@@ -1,24 +1,39 @@
 """The plans of the ragged matmuls."""
 
-from jaxkern._engines.products.plan import Plan
+from typing import NamedTuple
+
+from jaxkern._engines.products.plan import Plan, tile_columns
+from jaxkern._gpu.boxes import BOX
+
+_WIDE = 4096  # From this width on an epilogue is short beside its matmul, and need not overlap another.
+_CHEAP = [(1.125, 0.0), (1.3, 0.3)]  # A block's rows as a share of the mean group's, and further blocks for each group.
 
 
-def matmul(width: int, columns: int) -> Plan:
-    return Plan(cluster_size=1)
+class Layout(NamedTuple):
+    """For cuBLAS. Each group has one block of `length` rows, and all share `spare` further ones."""
+
+    length: int
+    spare: int
+    has_sums: bool  # Whether a group may take more than one of those.
 
 
-def matrix_cotangent(width: int, columns: int) -> Plan:
-    return Plan(cluster_size=1)
+def matmul(mean_rows: int, width: int, columns: int) -> Plan:
+    if mean_rows <= BOX // 2:  # The time goes to reading the matrices.
+        return Plan(rows=BOX, cluster_size=1)
+    if width >= _WIDE and columns >= _WIDE // 2:
+        return Plan(BOX, 4 * BOX, cluster_size=1, buffers=2, cooperative=True)
+    return Plan(columns=tile_columns(columns), cluster_size=1)
 
 
-LAYOUTS = [(1.25, 0), (1.25, 0.3)]
+def matrix_cotangent(columns: int) -> Plan:
+    return Plan(columns=tile_columns(columns), cluster_size=1)
 
 
-def layouts(rows: int, groups: int) -> list[tuple[int, int]]:
-    """For cuBLAS, from cheap to safe: the rows of a block, and how many blocks there are besides each group's first."""
+def layouts(rows: int, groups: int) -> list[Layout]:
+    """From cheap to safe. Any groups fit in the last."""
 
-    def length(factor: float) -> int:
-        return -(-int(factor * rows) // (16 * groups)) * 16
+    def length(share: float) -> int:
+        return -(-int(share * rows) // (16 * groups)) * 16
 
-    cheap = [(length(factor), int(share * groups)) for factor, share in LAYOUTS]
-    return list(dict.fromkeys([*cheap, (length(1), (rows - 1) // length(1))]))
+    cheap = [Layout(length(share), int(spare * groups), has_sums=False) for share, spare in _CHEAP]
+    return list(dict.fromkeys([*cheap, Layout(length(1), (rows - 1) // length(1), has_sums=True)]))

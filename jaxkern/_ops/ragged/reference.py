@@ -14,7 +14,7 @@ from jaxkern._core import checks, dot, partition, precision
 from jaxkern._core.dot import Term
 
 NAME = "ragged_dot"
-MAX_ROWS = 2**30  # The kernels count rows in 32 bits, with room for a tile past the end.
+MAX_ROWS = 2**29  # Rows are counted in 32 bits, with room for the empty slots of blocks.
 
 
 class Groups(NamedTuple):

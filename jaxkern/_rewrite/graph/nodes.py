@@ -232,5 +232,17 @@ def slice_index(node: Node) -> tuple[slice, ...]:
     return tuple(map(slice, params["start_indices"], params["limit_indices"], strides))
 
 
+def slice_indices(value: Value) -> tuple[slice, ...]:
+    """As `slice_index`, for a result of a `slice`, a `split` or an `unstack`."""
+    node = value.node
+    assert node
+    if node.name == "slice":
+        return slice_index(node)
+    index = [slice(0, size, 1) for size in node.inputs[0].shape]
+    sizes, place = node.params.get("sizes", [1] * len(node.outputs)), node.outputs.index(value)
+    index[node.params["axis"]] = slice(int(sum(sizes[:place])), int(sum(sizes[: place + 1])), 1)
+    return tuple(index)
+
+
 def long_axes(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(axis for axis, size in enumerate(shape) if size != 1)

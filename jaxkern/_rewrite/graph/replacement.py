@@ -6,12 +6,15 @@ from typing import Any
 
 import jax
 from jax import lax
+from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr
 
 from jaxkern._core.notes import Note
 from jaxkern._core.partition import varying_axes
 from jaxkern._rewrite.graph import evaluate, marks
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value
+
+_TPU_HINTS = frozenset({"ragged_dot_tiling", "mosaic_fusion_group"})  # XLA metadata that means nothing on a GPU.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -71,7 +74,8 @@ class Replacement:
             return [evaluate.marked(_fitted(y, value.aval), [*pinned, *value.marks]) for y, value in pairs]
 
         try:
-            with at.eqn.ctx.manager:
+            hints = dict.fromkeys(_TPU_HINTS.intersection(at.eqn.ctx.xla_metadata or ()))  # None removes them.
+            with at.eqn.ctx.manager, set_xla_metadata(**hints):
                 jaxpr = jax.make_jaxpr(typed)(*(x.aval for x in leaves))
         except Exception as error:
             if type(error).__name__ != "ShardingTypeError":  # JAX does not export it.
@@ -105,8 +109,12 @@ def _check_annotations(removed: Iterable[Node], at: Node) -> None:
             raise Mismatch("it would change an op that skip names")
         if node.params.get("accuracy") is not None:
             raise Mismatch(f"{node.name} is asked for an accuracy of its own")
-        if node.eqn.ctx.xla_metadata and node.eqn.ctx.xla_metadata != at.eqn.ctx.xla_metadata:
+        if _metadata(node) not in ({}, _metadata(at)):
             raise Mismatch(f"{node.eqn.primitive.name} has XLA metadata of its own, which would be lost")
+
+
+def _metadata(node: Node) -> dict[str, Any]:
+    return {key: value for key, value in (node.eqn.ctx.xla_metadata or {}).items() if key not in _TPU_HINTS}
 
 
 def _fitted(y: jax.Array, aval: Any) -> jax.Array:

@@ -21,7 +21,7 @@ from jaxkern._rewrite.graph.nodes import (
     is_rearrangement,
     is_reshape,
     long_axes,
-    slice_index,
+    slice_indices,
 )
 from jaxkern._rewrite.read.adapters import Adapted
 
@@ -30,6 +30,7 @@ type Change = Callable[[jax.Array, int], jax.Array]  # Of an array's columns, wh
 
 
 SAVED = "it is under a jax.checkpoint with a policy that saves matmuls, which the kernel would not store"
+SPLIT_INPUT = "its input's last axis is split over devices, and the kernel would have it gathered"
 
 
 class Operands[T](NamedTuple):
@@ -43,8 +44,7 @@ class Contraction:
     """`scale * (x @ matrix) + bias + addends`. The matrix's free axes are the columns, and all others the rows.
 
     Attributes:
-        dot: A `dot_general`, or a `ragged_dot_general`.
-        side: Which of its operands is the matrix.
+        side: Which of `dot`'s operands is the matrix.
         steps: The casts, reshapes, transposes, factors and sums after it, each with the columns' axes in its result.
         adapted: A low-rank adapter that can join the matmul's sum.
         addends: Any other terms.
@@ -69,7 +69,7 @@ class Contraction:
             last = node.params["permutation"][last] if node.name == "transpose" else last
             last = len(value.shape) - 1 if is_reshape(node) else last
             steps.insert(0, (node, value))
-        if not node or not is_matmul(node):
+        if not node or not is_matmul(node) or node.name != "dot_general":
             return None
         found = next((each for side in (1, 0) if last in (each := cls(node, side)).column_axes), None)
         for step in steps:
@@ -124,12 +124,8 @@ class Contraction:
         return Operands(self.x, self.matrix, self.bias and walks.unwidened(self.bias))
 
     @property
-    def group_sizes(self) -> Value | None:
-        return self.dot.inputs[2] if self.dot.name == "ragged_dot_general" else None
-
-    @property
     def can_evaluate(self) -> bool:
-        return not (self.group_sizes or self.adapted or self.addends)
+        return not (self.adapted or self.addends)
 
     @property
     def batch_axes(self) -> Axes:
@@ -157,16 +153,14 @@ class Contraction:
 
     @property
     def _dimension_numbers(self) -> lax.DotDimensionNumbers:
-        ragged = self.dot.params.get("ragged_dot_dimension_numbers")
-        return ragged.dot_dimension_numbers if ragged else self.dot.params["dimension_numbers"]
+        return self.dot.params["dimension_numbers"]
 
     @property
     def _matrix_axes(self) -> tuple[Axes, Axes, Axes]:
         """The contracted, the batch and the free ones."""
         flip = self.matrix is not self.dot.inputs[self.side]
         contracted, batch = (tuple(1 - a if flip else a for a in each[self.side]) for each in self._dimension_numbers)
-        groups = getattr(self.dot.params.get("ragged_dot_dimension_numbers"), "rhs_group_dimensions", ())
-        free = (axis for axis in range(len(self.matrix.shape)) if axis not in (*contracted, *batch, *groups))
+        free = (axis for axis in range(len(self.matrix.shape)) if axis not in (*contracted, *batch))
         return contracted, batch, tuple(free)
 
     def obstacle(self, *, takes_terms: bool = False) -> str | None:
@@ -174,8 +168,6 @@ class Contraction:
 
         One that `takes_terms` also adds an adapter, and arrays that lie in memory as the matmul's result does.
         """
-        if self.group_sizes:
-            return "its matmuls are calls of ragged_dot, and the fused matmul takes one matrix for all rows"
         if self.batch_axes:
             return "its matrices have a batch axis, such as experts, and the fused matmul takes one for all rows"
         if self.adapted and not takes_terms:
@@ -192,9 +184,7 @@ class Contraction:
 
     def drawback(self) -> str | None:
         """Why an op that takes it over would cost more, if it would."""
-        if facts.split(self.x):
-            return "its input's last axis is split over devices, and the kernel would have it gathered"
-        return None
+        return SPLIT_INPUT if facts.split(self.x) else None
 
     def saved(self, context: Context) -> str | None:
         """Why the matmul's result has to exist, if a checkpoint wants it."""
@@ -252,13 +242,7 @@ class Part(NamedTuple):
         """For a result of a split, a slice or an unstack that keeps every row."""
         if not (node := value.made_by("split", "slice", "unstack")) or not (whole := Contraction.of(node.inputs[0])):
             return None
-        shape, params = node.inputs[0].shape, node.params
-        if node.name == "slice":
-            index = list(slice_index(node))
-        else:
-            index = [slice(0, size, 1) for size in shape]
-            sizes, place = params.get("sizes", [1] * len(node.outputs)), node.outputs.index(value)
-            index[params["axis"]] = slice(int(sum(sizes[:place])), int(sum(sizes[: place + 1])), 1)
+        shape, index = node.inputs[0].shape, slice_indices(value)
         rows = (axis for axis in range(len(shape)) if axis not in whole.column_axes)
         keeps_rows = all(len(range(shape[axis])[index[axis]]) == shape[axis] for axis in rows)
         return cls(whole, tuple(index[axis] for axis in whole.column_axes)) if keeps_rows else None

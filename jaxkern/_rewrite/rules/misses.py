@@ -6,7 +6,6 @@ from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import CURVES, ELEMENTWISE, LAYOUTS, Node, Value, is_matmul, is_row_product, is_view
 from jaxkern._rewrite.read import pointwise
 from jaxkern._rewrite.read.losses import is_logsumexp
-from jaxkern._rewrite.rules import ragged_blocks
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule
 
 _NONLINEAR = CURVES | {"max", "min", "abs", "clamp", "exp", "expm1", "log1p", "sin", "square", "integer_pow", "pow"}
@@ -79,17 +78,6 @@ def _is_statistic(node: Node) -> bool:
     return any(user.name in ends for user in users)
 
 
-def _ragged_dot(graph: Graph, node: Node) -> Refusal:
-    groups, found = node.inputs[2].shape[-1], ragged_blocks.match(graph, node)
-    why = ragged_blocks.drawback(found) if found else "only rows in groups, by one matrix each, run in blocks"
-    why = why if graph.context.skip.isdisjoint({"ragged_dot", ragged_blocks.RULE.name}) else "skip names it"
-    if not why:
-        reason = "accelerate runs it on cuBLAS in padded blocks, at up to twice the FLOPs"
-        return Refusal("ragged_dot", f"jaxkern has no kernel for it; {reason}", 2 * node.output.size)
-    reason = f"XLA makes a masked matmul of all rows for each of {groups} groups ({why})"
-    return Refusal("ragged_dot", f"jaxkern has no kernel for it, and {reason}", groups * node.output.size)
-
-
 def _adam(graph: Graph, node: Node) -> Refusal | None:
     if not sources.is_within(node.eqn.source_info, "optax", "scale_by_adam."):
         return None
@@ -104,5 +92,4 @@ VOCABULARY: Rule[None] = Rule(
     _vocabulary,
     ops=("softmax", "argmax", "row_sum"),
 )
-RAGGED_DOT: Rule[None] = Rule("ragged_dot", Phase.REPORT, ("ragged_dot_general",), _ragged_dot, ops=("ragged_dot",))
 ADAM: Rule[None] = Rule("adam", Phase.REPORT, ("sqrt",), _adam, ops=("adam",))

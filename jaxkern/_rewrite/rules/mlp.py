@@ -2,6 +2,7 @@
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jaxkern._ops.mlp.reference import Operands as MlpOperands
 from jaxkern._ops.mlp.reference import Options
 from jaxkern._rewrite.graph import facts, walks
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.nodes import MATMULS, Mismatch, Node, Value, is_matmul, is_reshape
+from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_matmul, is_reshape
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import activations
 from jaxkern._rewrite.read.adapters import Adapted, Parameters
@@ -23,6 +24,8 @@ from jaxkern._rewrite.rules import misses
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule, kernel
 
 _WAY_OUT = "the kernels take silu, gelu, relu or its square, directly between the matmuls"
+OTHER_INPUTS = "gate and up are not matmuls of the same array, with matrices of the same layout"
+SPLIT_PACKED = "gate and up share an axis that may be split over devices, so that slicing their matrix would move it"
 
 
 class Match(NamedTuple):
@@ -36,7 +39,7 @@ class Match(NamedTuple):
 def match(graph: Graph, node: Node) -> Match | Refusal | None:
     refusal, part_of = None, functools.cache(_part)
     adapted = Adapted.around(node)
-    if adapted and adapted.dot is not node:
+    if has_experts(node) or (adapted and adapted.dot is not node):
         return None
     sides = [adapted.side] if adapted else (1, 0)
     adapted = None if adapted and adapted.obstacle() else adapted
@@ -47,12 +50,12 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
         try:
             found = activations.activated(hidden, part_of)
         except Mismatch as mismatch:
-            refusal = refusal or _unread(down, str(mismatch))
+            refusal = refusal or unread(hidden, str(mismatch), part_of, down.obstacle())
             continue
         parts: list[Part] = list(filter(None, map(part_of, found.inputs)))
         last = [*adapted.input_steps, *adapted.nodes] if adapted else [node]
         if reason := _obstacle(graph, parts, down) or _leak(found, parts, down, last):
-            return Refusal(_name(len(parts)), reason, hidden.size)
+            return Refusal(name(len(parts)), reason, hidden.size)
         return Match(found.activation, parts, down, adapted, not set(hidden.users) <= set(last))
     return refusal
 
@@ -60,12 +63,12 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
 def drawback(found: Match) -> str | None:
     first = found.parts[0]
     if first.shape[-1] != first.of.result.shape[-1] and device_count([first.of.result.aval]) > 1:
-        return "gate and up share an axis that may be split over devices, so that slicing their matrix would move it"
+        return SPLIT_PACKED
     return first.of.drawback()
 
 
 def build(found: Match) -> Replacement:
-    (activation, parts, down, adapted, returns_hidden), name = found, _name(len(found.parts))
+    (activation, parts, down, adapted, returns_hidden), op_name = found, name(len(found.parts))
     of_down = lora.Options(down.transposed, bool(adapted and adapted.is_wide))
     options = Options(activation, parts[0].of.transposed, of_down, returns_hidden)
     op = Mlp(options, down.x.sharding if down.x.shape[:-1] == parts[0].of.x.shape[:-1] else None)
@@ -79,7 +82,7 @@ def build(found: Match) -> Replacement:
         if adapter and adapter.keep is not None:
             adapter = adapter._replace(keep=adapter.keep.reshape(*rows, -1))
         _, matrix, own_bias = down.flattened(last)
-        results = kernel(op, name, MlpOperands(x, matrices, biases, matrix, own_bias, adapters, adapter, addends))
+        results = kernel(op, op_name, MlpOperands(x, matrices, biases, matrix, own_bias, adapters, adapter, addends))
         y, *hidden = results if returns_hidden else [results]
         return adapted.finished(y, bias, terms) if adapted else y if down.side else jnp.moveaxis(y, -1, 0), hidden
 
@@ -90,7 +93,7 @@ def build(found: Match) -> Replacement:
     last = Operands(None, down.matrix, adapted and adapted.bias)
     own, terms = (adapted.parameters, [term.value for term in adapted.terms]) if adapted else (None, [])
     old = [adapted.result if adapted else down.result, *[down.x] * returns_hidden]
-    return Replacement(old, mlp, (parts[0].of.x, firsts, last, own, terms), op=name)
+    return Replacement(old, mlp, (parts[0].of.x, firsts, last, own, terms), op=op_name)
 
 
 def _flat(
@@ -109,7 +112,12 @@ def _flat(
     return matrix, bias, adapter._replace(b=part.cut(adapter.b, 1)), addend
 
 
-def _name(inputs: int) -> str:
+def has_experts(dot: Node) -> bool:
+    """Whether a matmul has more than one matrix."""
+    return dot.name != "dot_general" or bool(dot.params["dimension_numbers"][1][0])
+
+
+def name(inputs: int) -> str:
     return "gated_mlp" if inputs > 1 else "mlp"
 
 
@@ -120,15 +128,16 @@ def _part(value: Value) -> Part | None:
     return part if part and part.is_row_major and math.prod(part.shape) == value.shape[-1] else None
 
 
-def _unread(down: Contraction, why: str) -> Refusal | None:
-    """For a matmul whose input is none of our activations, if it is some activation of a matmul's result."""
-    if not (nodes := misses.activation_before(down.x)):
+def unread(hidden: Value, why: str, is_input: Callable[[Value], object], obstacle: str | None = None) -> Refusal | None:
+    """For a matmul's input that is none of our activations, if it is some activation of a matmul's result."""
+    if not (nodes := misses.activation_before(hidden)):
         return None
-    parts = {(part.of.dot, str(part.slices)) for node in nodes for x in node.inputs if (part := _part(x))}
-    select = down.x.made_by("select_n")
+    given = {x for node in nodes for x in node.inputs if is_input(x)}
+    inputs = [x for x in given if not any(given.intersection(user.outputs) for user in x.users)]
+    select = hidden.made_by("select_n")
     if select and 0 in map(facts.number, select.inputs[1:]) and not misses.activation_before(select.inputs[0]):
         why = "the hidden layer has dropout"
-    return Refusal(_name(len(parts)), down.obstacle() or f"{why}; {_WAY_OUT}", down.x.size)
+    return Refusal(name(len(inputs)), obstacle or f"{why}; {_WAY_OUT}", hidden.size)
 
 
 def _obstacle(graph: Graph, parts: list[Part], down: Contraction) -> str | None:
@@ -137,10 +146,12 @@ def _obstacle(graph: Graph, parts: list[Part], down: Contraction) -> str | None:
     if reason := obstacle or first.saved(graph.context) or last.saved(graph.context):
         return reason
     if not walks.same(first.x, last.x) or first.transposed != last.transposed:
-        return "gate and up are not matmuls of the same array, with matrices of the same layout"
-    if down.x.dtype != first.x.dtype:
-        return f"the first matmul is of {first.x.dtype} and the last of {down.x.dtype}"
-    return None
+        return OTHER_INPUTS
+    return dtype_obstacle(first.x, down.x)
+
+
+def dtype_obstacle(x: Value, hidden: Value) -> str | None:
+    return None if x.dtype == hidden.dtype else f"the first matmul is of {x.dtype} and the last of {hidden.dtype}"
 
 
 def _leak(found: activations.Activated, parts: list[Part], down: Contraction, last: list[Node]) -> str | None:
@@ -153,4 +164,4 @@ def _leak(found: activations.Activated, parts: list[Part], down: Contraction, la
     return down.x.pinned or walks.leak([*nodes, *last], [down.x, last[-1].output])
 
 
-RULE = Rule("mlp", Phase.FIND, tuple(sorted(MATMULS)), match, build, drawback, ops=("mlp", "gated_mlp"))
+RULE = Rule("mlp", Phase.FIND, ("dot_general",), match, build, drawback, ops=("mlp", "gated_mlp"))

@@ -5,6 +5,7 @@ from typing import Any
 from jaxkern._rewrite.rules import (
     attention,
     cudnn_attention,
+    experts,
     gate,
     kept_rows,
     linear_loss,
@@ -17,7 +18,7 @@ from jaxkern._rewrite.rules import (
     norm,
     norm_rope,
     paired_logits,
-    ragged_blocks,
+    ragged,
     recompute_activation,
     residual,
     rope,
@@ -26,8 +27,10 @@ from jaxkern._rewrite.rules import (
     shared_entropy,
     shared_matrix,
     skip_connection,
+    sorted_rows,
     split_matmul,
     stacked_gradients,
+    unpadded_rows,
     wide_softmax,
 )
 from jaxkern._rewrite.rules.rule import Rule
@@ -39,6 +42,9 @@ RULES: tuple[Rule[Any], ...] = (
     loss.RULE,
     mlp.RULE,
     lora.RULE,  # It takes the adapters that are in no fused MLP.
+    unpadded_rows.RULE,
+    experts.RULE,  # It takes a ragged_dot whose rows are not padded.
+    ragged.RULE,  # It takes the calls that are in no fused MLP.
     split_matmul.RULE,  # It pays where a part feeds a kernel, such as a head norm.
     rope.RULE,  # It pays after a head norm, or on a matmul's own result.
     modulation.RULE,
@@ -52,13 +58,12 @@ RULES: tuple[Rule[Any], ...] = (
     logits.RULE,  # It is for the losses whose matmul stays.
     kept_rows.RULE,  # It takes the slices that those two leave directly on a matmul.
     misses.VOCABULARY,  # It passes over a softmax that is attention's.
-    misses.RAGGED_DOT,
     misses.ADAM,
     recompute_activation.RULE,
     rounded_branch.RULE,  # It is for the residual adds that no norm has taken.
     shared_matrix.RULE,
     separate_matmuls.RULE,  # It pays where a matmul feeds a checkpoint, such as that of an activation.
     stacked_gradients.RULE,
-    ragged_blocks.RULE,
+    sorted_rows.RULE,
     wide_softmax.RULE,  # It acts only if something else has changed.
 )

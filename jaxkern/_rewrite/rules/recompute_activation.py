@@ -5,6 +5,7 @@ from typing import NamedTuple
 import jax
 
 from jaxkern._ops.lora import kernels as lora
+from jaxkern._ops.ragged import reference as ragged
 from jaxkern._rewrite.graph import evaluate, walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import CURVES, ELEMENTWISE, Node, Value, is_part_of, is_reshape
@@ -53,7 +54,9 @@ def _is_matmuls(value: Value) -> bool:
 
 
 def _is_matmul(node: Node) -> bool:
-    return node.name in ("dot_general", "conv_general_dilated") or is_part_of(node, lora.NAME)
+    return node.name in ("dot_general", "conv_general_dilated") or any(
+        is_part_of(node, op.NAME) for op in (lora, ragged)
+    )
 
 
 def _region(result: Value) -> list[Node]:

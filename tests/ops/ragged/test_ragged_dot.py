@@ -22,6 +22,7 @@ ROWS = 300
 SIZES = {
     "even": [60] * 5,
     "at the edges of boxes": [64, 0, 128, 65, 43],
+    "a few large": [81, 50, 59, 50, 60],
     "one takes all": [0, 0, ROWS, 0, 0],
     "one takes half": [30, 150, 40, 40, 40],
     "spare rows": [0, 1, 130, 0, 7],
@@ -42,7 +43,7 @@ def check(sizes, x, matrices, op=jk.ragged_dot):
     def f(x, matrices):
         return op(x, matrices, jax.lax.optimization_barrier(jnp.asarray(sizes, jnp.int32)))
 
-    assert_matches_oracle(f, functools.partial(support.ragged_oracle, sizes=sizes), x, matrices, products=True)
+    assert_matches_oracle(f, functools.partial(support.ragged_oracle, group_sizes=sizes), x, matrices, products=True)
 
 
 def gradients(x, matrices, sizes, op=jk.ragged_dot, dy=1):
@@ -165,7 +166,7 @@ def in_blocks(x, matrices, sizes):
 def test_any_sizes_in_blocks(platform, name, dtype):
     x, matrices = arguments(ROWS, 8, 24, 5, dtype)
     op = functools.partial(in_blocks, sizes=jnp.array(SIZES[name]))
-    oracle = functools.partial(support.ragged_oracle, sizes=SIZES[name])
+    oracle = functools.partial(support.ragged_oracle, group_sizes=SIZES[name])
     assert_matches_oracle(op, oracle, x, matrices, tolerance=support.TOLERANCES[jnp.dtype(dtype).name])
 
 
@@ -200,8 +201,8 @@ def test_sizes_of_any_integer_dtype(dtype):
 
 
 def test_a_sum_of_sizes_that_passes_32_bits():
-    groups = jax.jit(lambda sizes: Groups.of(sizes, 2**30)[:2])(jnp.full(9, 2**31 - 1))
-    assert [each.tolist() for each in groups] == [[0, *[2**30] * 8], [2**30] * 9]
+    groups = jax.jit(lambda sizes: Groups.of(sizes, 2**29)[:2])(jnp.full(11, 2**31 - 1))
+    assert [each.tolist() for each in groups] == [[0, *[2**29] * 10], [2**29] * 11]
 
 
 @pytest.mark.parametrize(
