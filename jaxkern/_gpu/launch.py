@@ -3,7 +3,7 @@
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import jax
@@ -43,12 +43,14 @@ def launch(
     cluster_size: int = 1,
     reduction_bytes: int = REDUCTION_BYTES,
     approx_math: bool = False,
+    aligned: Sequence[jax.Array] = (),
 ) -> Callable[..., Any]:
     """`body` as a function of arrays, run by `clusters` clusters of `cluster_size` blocks.
 
     The body finds its cluster with `lax.axis_index("cluster")`. Where there are several, "block" gives its
     block in that cluster and "warpgroup" its warpgroup in that block. No barriers are inserted for it, so
     a thread may read only memory that the launch does not write, or that this same thread writes.
+    The `aligned` operands are only read, and start at a multiple of their size in any array that they are cut from.
     """
     mesh: dict[str, Any] = {}
     if warpgroups > 1:
@@ -73,7 +75,7 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=one_device) if target.interpret else None,
         **mesh,
     )
-    return lambda *operands: _in_own_buffers(kernel, *operands)
+    return lambda *operands: _in_own_buffers(kernel, *operands, but=aligned)
 
 
 def side_by_side(
@@ -99,15 +101,18 @@ def overwrite[T](arrays: T, write: Callable[[T], None]) -> T:
     return _in_own_buffers(pl.run_state(write), arrays)
 
 
-def _in_own_buffers(kernel: Callable[..., Any], *operands: Any) -> Any:
-    """Calls `kernel` so that XLA gives each operand and result a buffer of its own.
+def _in_own_buffers(kernel: Callable[..., Any], *operands: Any, but: Sequence[jax.Array] = ()) -> Any:
+    """Calls `kernel` so that XLA gives each operand and result a buffer of its own, `but` for some operands.
 
     XLA would otherwise fold a neighbouring slice or update into the call, and pass a pointer into
     the larger array. Mosaic refuses one that is not aligned to 256 bytes, and a kernel that works in
     place would read garbage. The barriers are gone by the time the program runs.
     """
+    leaves, tree = jax.tree.flatten(operands)
+    guarded = lax.optimization_barrier([None if any(x is each for each in but) else x for x in leaves])
+    operands = jax.tree.unflatten(tree, [x if own is None else own for x, own in zip(leaves, guarded, strict=True)])
     # One barrier around all results would read the call's tuple itself, and XLA logs a warning for each such call.
-    return jax.tree.map(lax.optimization_barrier, kernel(*lax.optimization_barrier(operands)))
+    return jax.tree.map(lax.optimization_barrier, kernel(*operands))
 
 
 def add_up(partial_sums: list[jax.Array]) -> list[jax.Array]:

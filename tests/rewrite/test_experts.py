@@ -1,5 +1,7 @@
 """MLPs with a matrix for each expert, around `ragged_dot` or batched by einsum."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -11,7 +13,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 import jaxkern as jk
 from jaxkern._gpu import card
 from tests.rewrite.checks import assert_accelerates, assert_agree, both, changes, kernels, reasons
-from tests.support import BF16, F32, assert_matches_oracle, cuda_kernels, has_fused_product, normal
+from tests.support import BF16, F32, cuda_kernels, has_fused_product, normal
 
 # All axes are as long as another, so that a mutant still runs.
 X, SIZES = normal(0, (16, 16), BF16), np.int32([3, 0, 9, 2])
@@ -140,8 +142,7 @@ def test_mutants_keep_their_meaning(name):
 @pytest.mark.slow
 def test_on_the_kernels(backend, f):
     with jk.use_backend(backend):
-        assert kernels(jk.accelerate(f), *ARGS) == {"gated_mlp": 1}
-        assert_matches_oracle(jk.accelerate(f), f, *ARGS, tolerance=0.008, products=True)
+        assert_accelerates(f, *ARGS, finds={"gated_mlp": 1})
 
 
 def test_an_mlp_that_is_not_fused_keeps_its_reason_and_its_matmuls(monkeypatch):
@@ -175,3 +176,25 @@ def test_under_scan_and_checkpoint():
     assert_accelerates(stack, *ARGS, finds={"gated_mlp": 2})
     launches = cuda_kernels(jax.value_and_grad(lambda *args: F32(jk.accelerate(stack)(*args)).sum()), *ARGS)
     assert launches == ["mlp_backward", "mlp_forward", "mlp_forward", "ragged_dot", "ragged_dot"]
+
+
+def scanned(unroll, flat):
+    """Its 16-bit stacks are cut from one vector, at an offset that is not aligned."""
+    stacks = flat[8:].reshape(3, 2, 4, 64, 64)
+
+    def layer(x, matrices):
+        gate, up, down = matrices
+        x = dot(gated(x, gate, up, down) + x, down)
+        return x + x @ up[0] + x @ gate[0, :, :8] @ down[0, :8], None
+
+    return lax.scan(jax.checkpoint(layer), normal(0, (16, 64), BF16), tuple(stacks), unroll=unroll)[0]
+
+
+@pytest.mark.gpu
+@needs_kernels
+@pytest.mark.parametrize("unroll", [1, 2])
+def test_a_scans_matrices_are_read_where_they_lie(unroll):
+    f, flat = functools.partial(scanned, unroll), (normal(1, 8 + 24 * 64 * 64) / 8).astype(BF16)
+    assert_accelerates(f, flat, finds={"gated_mlp": 2, "ragged_dot": 2, "lora": 2})
+    computations = jax.jit(jk.accelerate(f)).lower(flat).compile().as_text().split("\n\n")
+    assert any("mosaic_gpu_v2" in each and " dynamic-slice(" in each for each in computations) == (unroll == 1)

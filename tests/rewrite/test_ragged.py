@@ -12,7 +12,7 @@ from jax import lax
 import jaxkern as jk
 from jaxkern._gpu import card
 from tests.rewrite.checks import assert_accelerates, assert_agree, assert_left_alone, both, changes, kernels
-from tests.support import BF16, F32, assert_same_bits, normal, on_both
+from tests.support import BF16, F32, assert_same_bits, cotangents_for, normal, on_both, with_gradients
 
 X, W, SIZES = normal(0, (16, 16), BF16), normal(1, (4, 16, 16), BF16) / 4, np.int32([3, 0, 9, 2])
 BY_EXAMPLE = np.int32([[3, 0, 4, 1], [0, 5, 1, 0]])
@@ -48,7 +48,10 @@ def test_forms(platform, name):
         pytest.skip("so few rows stay with XLA")
     assert kernels(jk.accelerate(f), X, W) == {"ragged_dot": 1}
     assert ("not padded" in changes(jk.accelerate(f), X, W)) == (name == "padded")
-    assert_agree(*both(f, X, W), 0.008)
+    cotangent = cotangents_for(f, (X, W))
+    with jax.default_device(jax.devices("cpu")[0]):  # For a GPU, XLA fails to compile some of them.
+        want = jax.jit(with_gradients(f))((X, W), cotangent)
+    assert_agree(jax.jit(with_gradients(jk.accelerate(f)))((X, W), cotangent), want, 0.008)
 
 
 @pytest.mark.parametrize("batched", [False, True])

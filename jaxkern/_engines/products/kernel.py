@@ -58,6 +58,7 @@ def map_product(
     update: Update | None = None,
     groups: Groups | None = None,
     dtype: DTypeLike | None = None,
+    scanned: int = 0,
 ) -> Outputs:
     """Runs `formula(a piece of each x @ matrix, its columns' numbers, Inputs)` everywhere, and returns `Outputs`.
 
@@ -66,6 +67,7 @@ def map_product(
     A piece may reach past the last row or column. There the matmuls and all its inputs are zero, and whatever the
     formula gives counts in the sums and maxima. It may use the hardware's approximate exponential and root.
     With `groups`, x is a matrix, and there are no sums or maxima. With a `dtype` of float32, no input has elements.
+    The matrices of the first `scanned` terms are a scan's slices of a stack, and are read where they lie.
     """
     terms = [Term(x, matrices), *added]
     if not target.runs_barriers:
@@ -79,13 +81,13 @@ def map_product(
     epilogue = Epilogue(target, plan, formula, len(matrices), loads, arrays, bool(jax.tree.leaves(types.column_sums)))
     steps = tuple(pl.cdiv(width, BOX) for width in widths)
     pipeline = Pipeline(target, plan, plan.stages(target.card, epilogue.bytes), steps, transposed, contracts_rows)
-    cluster_columns = epilogue.tile_columns * (plan.cluster_size if plan.shares_x else 1)
-    m_tiles, n_tiles = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, cluster_columns)
+    m_tiles, n_tiles = pl.cdiv(rows, plan.cluster_rows), pl.cdiv(columns, epilogue.tile_columns)
     count = len(groups.offsets) - 1 if groups else 0
-    clusters = plan.clusters(target, n_tiles * (m_tiles * count if contracts_rows else m_tiles + count))
+    tiles = n_tiles * (m_tiles * count if contracts_rows else m_tiles + count)
+    clusters = min(max(target.multiprocessors // plan.cluster_size, 1), tiles)
     depth = pl.cdiv(len(x), count) if contracts_rows else max(widths)
     bands = pl.cdiv(m_tiles, max(plan.band_bytes // (plan.cluster_rows * depth * x.itemsize), 1))
-    all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * cluster_columns
+    all_rows, all_columns = m_tiles * plan.cluster_rows, n_tiles * epilogue.tile_columns
 
     def body(
         terms: list[Term], inputs: Inputs, span: Ref, offsets: Ref, out: Outputs, stages: Stages, staging: Staging
@@ -134,6 +136,7 @@ def map_product(
         scratch = {"stages": pipeline.scratch(x.dtype), "staging": epilogue.scratch(x.dtype)}
         grid: dict[str, Any] = {"clusters": clusters, "cluster_size": plan.cluster_size, "warpgroups": CONSUMERS + 1}
         options: dict[str, Any] = {"name": name, "reduction_bytes": 0, "approx_math": True}
+        options["aligned"] = [each for term in operands[0][:scanned] for each in term.matrices]
         with jax.enable_x64(False):  # Pallas would count its loops in 64 bits.
             return launch(body, target, out_type=out_type, scratch_types=scratch, **grid, **options)(*operands)
 

@@ -107,7 +107,6 @@ class Pipeline:
         plan, step = self.plan, first_step + own_step
         stage = self._stage(tile, step)
         full, multicast = self._full(stages, tile, stage), "block" if plan.cluster_size > 1 else None
-        of_x, of_matrix = (multicast, None) if plan.shares_x else (None, multicast)
         k_window = pl.ds(_first_row(tile, step) if self.contracts_rows else own_step * BOX, BOX)
         pl.when(tile.first_step + step >= self.stages)(lambda: plgpu.barrier_wait(stages.empty.at[stage]))
 
@@ -118,13 +117,13 @@ class Pipeline:
                 source, box = term.x.at[k_window, m_window], box.at[pl.ds(offset % plan.rows, BOX)]
             else:
                 source = term.x.at[m_window, k_window]
-            plgpu.copy_gmem_to_smem(source, box, full, collective_axes=of_x)
+            plgpu.copy_gmem_to_smem(source, box, full)
 
         group = (tile.group.number,) if tile.group and not self.contracts_rows else ()
         for i, (matrix, offset) in enumerate(itertools.product(term.matrices, range(0, schedule.tile_columns, BOX))):
             n_window = pl.ds(tile.column + offset, BOX)
             source = matrix.at[*group, *((n_window, k_window) if self.transposed else (k_window, n_window))]
-            plgpu.copy_gmem_to_smem(source, stages.matrix.at[stage, i], full, collective_axes=of_matrix)
+            plgpu.copy_gmem_to_smem(source, stages.matrix.at[stage, i], full, collective_axes=multicast)
 
     def _zero_other_groups(self, stages: Stages, tile: Tile, part: Index) -> None:
         """In both operands of the first step, since another group's rows may hold NaN."""

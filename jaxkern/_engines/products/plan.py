@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 
 from jaxkern._gpu import card
 from jaxkern._gpu.boxes import ALIGNMENT, BOX
-from jaxkern._gpu.card import Card, Target
+from jaxkern._gpu.card import Card
 from jaxkern._gpu.warpgroups import CONSUMERS
 
 _BARRIER_BYTES, _MAX_STAGES = 1024, 8
@@ -26,7 +26,6 @@ class Plan:
         buffers: How many pieces a warpgroup's epilogue can have in shared memory.
         band_bytes: How much of x the grid works on until it has met every column. That part stays in the L2 cache.
         cooperative: The warpgroups work on one tile together, one below the other, and so share the matrix's boxes.
-        shares_x: A cluster's blocks lie side by side instead, and get x by one multicast.
     """
 
     rows: int = 128
@@ -35,7 +34,6 @@ class Plan:
     buffers: int = 1
     band_bytes: int = 8 << 20
     cooperative: bool = False
-    shares_x: bool = False
 
     @property
     def parts(self) -> int:
@@ -46,20 +44,9 @@ class Plan:
     def block_rows(self) -> int:
         return self.rows * self.parts
 
-    def clusters(self, target: Target, tiles: int) -> int:
-        """For a launch with so many tiles. Where launches share the card, more than one wave may fill it better."""
-        slots = max(target.card.multiprocessors // self.cluster_size, 1)
-
-        def duration(clusters: int) -> float:
-            """In tiles. A block's start and its last epilogue overlap nothing."""
-            return -(-clusters * target.side_by_side // slots) * (-(-tiles // clusters) + 1)
-
-        most = min(slots, tiles)
-        return most if target.side_by_side == 1 else min(range(1, most + 1), key=duration)
-
     @property
     def cluster_rows(self) -> int:
-        return self.block_rows * (1 if self.shares_x else self.cluster_size)
+        return self.block_rows * self.cluster_size
 
     def stages(self, card: Card, epilogue_bytes: int) -> int:
         """As many steps along the contracted axis as shared memory holds."""
@@ -67,10 +54,16 @@ class Plan:
         return min(max(free // (2 * BOX * (self.block_rows + self.columns)), 2), _MAX_STAGES)
 
 
-def tile_columns(columns: int) -> int:
-    """For a plain matmul. The wider tile moves fewer bytes for each FLOP, and is taken unless it adds much padding."""
+def plain(columns: int, width: int = 0) -> Plan:
+    """For a matmul whose epilogue only stores it. Larger tiles move fewer bytes for each FLOP, and so take less power.
+
+    With a `width` this large an epilogue is short beside its matmul, and need not overlap another.
+    """
+    if width >= 4096 and columns >= 2048:
+        return Plan(BOX, 4 * BOX, cluster_size=1, buffers=2, cooperative=True)
     wide, narrow = 3 * BOX, 2 * BOX
-    return wide if columns + -columns % wide <= 1.04 * (columns + -columns % narrow) else narrow
+    adds_padding = columns + -columns % wide > 1.04 * (columns + -columns % narrow)
+    return Plan(columns=narrow if adds_padding else wide, cluster_size=1)
 
 
 def obstacle(dtype: DTypeLike) -> str | None:

@@ -69,8 +69,6 @@ class Schedule:
         plan = self.plan
         row, column = plgpu.planar_snake(number, (m_tiles, self.n_tiles), 0, self.band)
         block = lax.axis_index("block") if plan.cluster_size > 1 else 0
-        if plan.shares_x:
-            return row * plan.cluster_rows, (column * plan.cluster_size + block) * self.tile_columns
         return row * plan.cluster_rows + block * plan.block_rows, column * self.tile_columns
 
 

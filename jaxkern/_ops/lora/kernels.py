@@ -70,7 +70,7 @@ class Lora(Composite):
         of_matrix = functools.partial(dot.matrix_cotangent, transposed=transposed, dtype=dtypes.x)
         pairs = zip(dot.aliases(x, len(dys)), dys, strict=True)
         return Operands(
-            x=input_cotangent(backend, dys, matrices, own, transposed=transposed),
+            x=input_cotangent(backend, dys, matrices, own, self.options),
             matrices=tuple(None if x is None or dy is None else of_matrix(x, dy) for x, dy in pairs),
             adapters=own.adapters,
             biases=tuple(jax.tree.map(dot.bias_cotangent, dys)),
@@ -78,11 +78,11 @@ class Lora(Composite):
 
 
 def input_cotangent(
-    backend: Backend, dys: thin.Arrays, matrices: Sequence[jax.Array], own: thin.Cotangents, *, transposed: bool
+    backend: Backend, dys: thin.Arrays, matrices: Sequence[jax.Array], own: thin.Cotangents, options: Options
 ) -> jax.Array:
     """Of the array that these matrices and their adapters read."""
     terms = [Term(dy, (matrix,)) for dy, matrix in zip(dys, matrices, strict=True) if dy is not None]
-    kernel = Matmuls(Options(not transposed))
+    kernel = Matmuls(Options(not options.transposed, scanned=options.scanned))
     dx = kernel.summed(backend, *terms, own.term) if own.term else kernel.one_by_one(Summands(tuple(terms)))
     return dx if own.masked is None else dx + own.masked
 
@@ -123,7 +123,7 @@ class Matmuls(Kernel):
         x, matrices = terms[0]
         rows, columns = math.prod(x.shape[:-1]), matrices[0].shape[int(not transposed)]
         widths = (each.x.shape[-1] for each in terms[:-1])
-        is_slower = any(plan.drawback(rows, width, columns, max_width=plans.max_width(columns)) for width in widths)
+        is_slower = any(plans.drawback(rows, width, columns) for width in widths)
         # XLA decides whether a matmul is rounded before its bias, and has to do so as in a model without adapters.
         needs_xla = self.options.wide or bias is not None or target.card.compute_capability != "9.0"
         if needs_xla or (is_slower and not target.interpret):
@@ -135,7 +135,8 @@ class Matmuls(Kernel):
             Inputs(),
             added=terms[1:],
             transposed=transposed,
-            plan=self.plan or plans.matmuls(x.shape[-1], columns),
+            plan=self.plan or plan.plain(columns, x.shape[-1]),
             target=target,
             name="lora",
+            scanned=(len(terms) - 1) * self.options.scanned,
         ).elements

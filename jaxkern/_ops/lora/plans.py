@@ -1,12 +1,10 @@
-"""The plan of a sum of matmuls."""
+"""Where a sum of matmuls runs on the products engine."""
 
-from jaxkern._engines.products.plan import Plan
+from jaxkern._engines.products import plan
 
-
-def matmuls(width: int, columns: int) -> Plan:
-    return Plan(cluster_size=1)
+_WIDE = 2048
 
 
-def max_width(columns: int) -> int:
-    """Of the widest term. Above it, cuBLAS gains more on the matmul than it costs to add the adapter's afterwards."""
-    return min(columns, 2048)
+def drawback(rows: int, width: int, columns: int) -> str | None:
+    """For one term. With few columns, cuBLAS gains more on the matmul than it costs to add the adapter's afterwards."""
+    return plan.drawback(rows, width, columns, max_width=width if columns >= _WIDE else columns)

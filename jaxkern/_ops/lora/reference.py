@@ -38,7 +38,7 @@ class Operands(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Options:
-    """A transposed matrix is (columns, width).
+    """A transposed matrix is (columns, width). A `scanned` one is a scan's slice of a stack.
 
     A `wide` result is float32: the matmul's own result, rounded as ever, plus the adapter's. A matmul with a bias is
     rounded before its adapter is added too, as it would be without one. Any other sum is rounded once.
@@ -46,6 +46,7 @@ class Options:
 
     transposed: bool = False
     wide: bool = False
+    scanned: bool = False
 
     def reference(self, x: jax.Array, matrix: jax.Array, adapter: Adapter | None, bias: jax.Array | None) -> jax.Array:
         return self.sum(x, matrix, bias, adapter and adapter.reference(x))

@@ -10,7 +10,7 @@ from jaxkern._core import partition
 from jaxkern._core.backend import Backend
 from jaxkern._core.dot import Term
 from jaxkern._core.signature import Signature
-from jaxkern._ops.mlp import kernels
+from jaxkern._ops.mlp import kernels, plans
 from jaxkern._ops.mlp.reference import Operands, bias_term
 from jaxkern._ops.ragged import kernels as ragged
 from jaxkern._ops.ragged import reference as ragged_reference
@@ -28,8 +28,11 @@ class Experts(kernels.Mlp):
 
     def drawback(self, operands: Operands) -> str | None:
         if partition.device_count(operands) > 1:
-            return "XLA may split the experts over devices, so each matmul runs alone; inside jax.shard_map it is fused"
-        return None
+            return "XLA may split the experts over devices; inside jax.shard_map their MLP is fused"
+        if not operands.groups.are_even:
+            return None
+        experts, hidden = len(operands.down), operands.down.shape[2 if self.options.down.transposed else 1]
+        return super().drawback(operands) or plans.even_drawback(experts, len(operands.x) // experts, hidden)
 
     def reference(self, operands: Operands) -> Any:
         def ragged_dot(options: Options, given: ragged_reference.Operands) -> jax.Array:
@@ -40,11 +43,13 @@ class Experts(kernels.Mlp):
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
         (x, matrices, biases, down, down_bias, *_, addends, groups), options = operands, self.options
         is_own_slope, transposed = options.is_own_slope(len(matrices)), options.down.transposed
-        of_biases = bias_term(x, biases, transposed=options.transposed)
+        of_biases = bias_term(x, biases, transposed=options.first.transposed)
         given = kernels.ForwardOperands(Term(x, matrices), (None,) * len(matrices), of_biases, addends, groups)
         hidden, slopes = kernels.Forward(options, bool(differentiated) and not is_own_slope)(backend, given)
         terms = filter(None, [Term(hidden, (down,)), bias_term(x, [down_bias], transposed=transposed)])
-        y = ragged.Matmul(Options(transposed))(backend, ragged.MatmulOperands(tuple(terms), groups))
+        y = ragged.Matmul(Options(transposed), scanned=options.down.scanned)(
+            backend, ragged.MatmulOperands(tuple(terms), groups)
+        )
         if not differentiated:
             return y, None
         # A frozen matrix needs no input for a gradient.
@@ -65,9 +70,10 @@ class Experts(kernels.Mlp):
         def of_bias(dtype: Any, dy: jax.Array) -> jax.Array | None:
             return None if dtype is None else of_matrix(jnp.ones_like(dy[:, :1]), dy, dtype=jnp.float32)[:, 0]
 
+        for_x = ragged.Matmul(Options(not options.first.transposed), scanned=len(terms) * options.first.scanned)
         return Operands(
-            x=ragged.Matmul(Options(not options.transposed))(backend, ragged.MatmulOperands(terms, groups)),
-            matrices=tuple(of_matrix(x, each, options.transposed) for each in dproducts),
+            x=for_x(backend, ragged.MatmulOperands(terms, groups)),
+            matrices=tuple(of_matrix(x, each, options.first.transposed) for each in dproducts),
             biases=tuple(map(of_bias, dtypes.biases, dproducts)),
             down=of_matrix(hidden, dy, options.down.transposed),
             down_bias=of_bias(dtypes.down_bias, dy),

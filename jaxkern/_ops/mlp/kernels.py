@@ -59,12 +59,11 @@ class Cotangents(NamedTuple):
 class Mlp(Composite):
     options: Options
     hidden_sharding: jax.NamedSharding | None = None  # A constraint that the program had on the hidden layer.
-    experts: int = 1  # How many such MLPs vmap will run side by side.
 
     def signature_for(self, operands: Operands) -> Signature:
         axes = Operands(
             x="*rows In",
-            matrices=_matrix_axes("In", self.options.transposed),
+            matrices=_matrix_axes("In", self.options.first.transposed),
             biases="hidden",
             down=_matrix_axes("out", not self.options.down.transposed),
             down_bias="out",
@@ -79,12 +78,9 @@ class Mlp(Composite):
 
     def drawback(self, operands: Operands) -> str | None:
         *rows, width = operands.x.shape
-        hidden, out = operands.down.shape[:: -1 if self.options.down.transposed else 1]
-        count = math.prod(rows)
-        drawbacks = (
-            plan.drawback(count * self.experts, each, hidden, max_width=plans.MAX_WIDTH) for each in (width, out)
-        )
-        return next(filter(None, drawbacks), None) or plans.expert_drawback(self.experts, count, hidden)
+        hidden, out = operands.down.shape[-2:][:: -1 if self.options.down.transposed else 1]
+        drawbacks = (plan.drawback(math.prod(rows), each, hidden, max_width=plans.MAX_WIDTH) for each in (width, out))
+        return next(filter(None, drawbacks), None)
 
     def reference(self, operands: Operands) -> Any:
         return self.options.reference(operands)
@@ -93,7 +89,7 @@ class Mlp(Composite):
         (x, matrices, biases, down, *_), options = operands, self.options
         first, last = (thin.cast(each, x.dtype) for each in (operands.each_adapter, [operands.down_adapter]))
         reduced, is_own_slope = thin.reduced(x, first), options.is_own_slope(len(matrices))
-        of_adapters = thin.term(first, reduced, transposed=options.transposed)
+        of_adapters = thin.term(first, reduced, transposed=options.first.transposed)
         given = ForwardOperands(Term(x, matrices), biases, of_adapters, operands.addends)
         kernel = Forward(options, bool(differentiated) and not is_own_slope, adapted=any((*first, *last)))
         hidden, slopes = self._constrained(kernel(backend, given))
@@ -124,13 +120,15 @@ class Mlp(Composite):
         addend = dhidden if of_last.masked is None else with_addends([of_last.masked], [dhidden])[0]
         dproducts, dbiases = kernel(backend, BackwardOperands(slopes, Term(dy, (down,)), of_last.term, addend))
         dproducts = self._constrained(dproducts)
-        of_first = thin.cotangents(x, first, reduced, dproducts, transposed=not options.transposed)
+        of_first = thin.cotangents(x, first, reduced, dproducts, transposed=not options.first.transposed)
 
-        def of_matrix(x: jax.Array | None, dy: jax.Array, transposed: bool = options.transposed) -> jax.Array | None:
+        def of_matrix(
+            x: jax.Array | None, dy: jax.Array, transposed: bool = options.first.transposed
+        ) -> jax.Array | None:
             return None if x is None else dot.matrix_cotangent(x, dy, transposed=transposed, dtype=dtypes.x)
 
         return Operands(
-            x=lora.input_cotangent(backend, dproducts, matrices, of_first, transposed=options.transposed),
+            x=lora.input_cotangent(backend, dproducts, matrices, of_first, options.first),
             matrices=tuple(map(of_matrix, dot.aliases(x, len(matrices)), dproducts)),
             biases=dbiases,
             down=of_matrix(hidden, dy, options.down.transposed),
@@ -157,7 +155,7 @@ class Forward(Kernel):
         return "with its adapters" if self.adapted else ""
 
     def signature_for(self, operands: ForwardOperands) -> Signature:
-        term, added = (_term_axes(each, self.options.transposed) for each in ("In", "Rank"))
+        term, added = (_term_axes(each, self.options.first.transposed) for each in ("In", "Rank"))
         axes = ForwardOperands(term, "hidden", operands.added and added, HIDDEN)
         return with_groups(Signature(axes, results=HIDDEN), operands.groups)
 
@@ -166,7 +164,7 @@ class Forward(Kernel):
 
     def reference(self, operands: ForwardOperands) -> Activated:
         term, biases, added, addends, groups = operands
-        products = with_addends(_sums(term, added, groups, transposed=self.options.transposed), addends)
+        products = with_addends(_sums(term, added, groups, transposed=self.options.first.transposed), addends)
         hidden, pullback = jax.vjp(self.options.hidden, *map(dot.add_bias, products, biases))
         slopes = pullback(jnp.ones_like(hidden)) if self.saves_slopes else (None,) * len(products)
         return jax.tree.map(lambda each: each.astype(term.x.dtype), Activated(hidden, slopes))
@@ -181,7 +179,7 @@ class Forward(Kernel):
         (x, matrices), biases, added, addends, groups = operands
         if groups and not target.runs_barriers:
             return self.reference(operands)
-        width, hidden = matrices[0].shape[-2:][:: -1 if self.options.transposed else 1]
+        width, hidden = matrices[0].shape[-2:][:: -1 if self.options.first.transposed else 1]
         return map_product(
             formula,
             x,
@@ -189,10 +187,11 @@ class Forward(Kernel):
             Inputs(elements=addends, per_column=biases),
             added=list(filter(None, [added])),
             groups=groups and Groups(groups.local_offsets()),
-            transposed=self.options.transposed,
+            transposed=self.options.first.transposed,
             plan=self.plan or plans.forward(width, hidden, len(matrices), grouped=bool(groups)),
             target=target,
             name="mlp_forward",
+            scanned=self.options.first.scanned,
         ).elements
 
 
@@ -232,6 +231,7 @@ class Backward(Kernel):
             plan=self.plan or plans.backward(dy.shape[-1], slopes[0].shape[-1], grouped=bool(groups)),
             target=target,
             name="mlp_backward",
+            scanned=self.options.down.scanned,
         )
         return Cotangents(outputs.elements, outputs.column_sums)
 

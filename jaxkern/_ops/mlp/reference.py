@@ -51,11 +51,11 @@ class Operands(NamedTuple):
 class Options:
     """Only `accelerate` sets more than the activation.
 
-    A transposed matrix is (out, in). With `returns_hidden`, the result is a pair whose second is the hidden layer.
+    `first` is for `matrices`. With `returns_hidden`, the result is a pair whose second is the hidden layer.
     """
 
     activation: str
-    transposed: bool = False
+    first: lora.Options = dataclasses.field(default_factory=lora.Options)
     down: lora.Options = dataclasses.field(default_factory=lora.Options)
     returns_hidden: bool = False
 
@@ -81,7 +81,7 @@ class Options:
             results = (ragged_dot(own, ragged.Operands(x, matrix, operands.groups)) for x, (matrix,) in terms)
             return functools.reduce(jnp.add, results)
 
-        first = functools.partial(matmul, lora.Options(self.transposed), operands.x)
+        first = functools.partial(matmul, self.first, operands.x)
         products = with_addends(map(first, operands.matrices, operands.each_adapter, operands.biases), operands.addends)
         hidden = (self.hidden if self.activation == "relu" else jax.checkpoint(self.hidden))(*products)
         y = matmul(self.down, hidden, operands.down, operands.down_adapter, operands.down_bias)

@@ -69,7 +69,8 @@ class Placement:
 
     def matmul(self, options: Options, terms: Sequence[Term]) -> jax.Array:
         def multiplied(blocks: Blocks, matrix_of: Callable[[jax.Array], jax.Array]) -> jax.Array:
-            results = (options.batched(blocks.of(x), matrix_of(matrix)) for x, (matrix,) in terms)
+            own = blocks.starts[:, None] + jnp.arange(blocks.length, dtype=jnp.int32)  # An empty slot may hold any row.
+            results = (options.batched(jnp.take(x, own, 0, mode="clip"), matrix_of(matrix)) for x, (matrix,) in terms)
             return lax.collapse(functools.reduce(lax.add, results), 0, 2)
 
         rows, y = len(terms[0].x), multiplied(self.first, lambda matrix: matrix)

@@ -1,6 +1,7 @@
 """The two ragged matmuls, and the op whose passes they are. They run on the products engine, or on cuBLAS."""
 
 import dataclasses
+import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -44,6 +45,7 @@ def _matrix_axes(summed: str, columns: str, transposed: bool) -> str:
 class _Ragged(Op):
     options: Options
     in_blocks: bool = False
+    scanned: int = 0  # How many of its first matrices are a scan's slices of a stack.
     counted_by_explain: bool = False  # type: ignore[misc]
 
     @property
@@ -72,6 +74,7 @@ class _Ragged(Op):
             groups=groups,
             dtype=dtype if dtype == x.dtype else jnp.float32,
             target=target,
+            scanned=self.scanned,
             **options,
         ).elements.astype(dtype)
 
@@ -86,7 +89,7 @@ class RaggedDot(_Ragged, Composite):
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
         x, matrix, groups = operands
-        kernel = Matmul(self.options, self.in_blocks, counted_by_explain=True)
+        kernel = Matmul(self.options, self.in_blocks, self.scanned, counted_by_explain=True)
         y = kernel(backend, MatmulOperands((Term(x, (matrix,)),), groups))
         if not differentiated:
             return y, None
@@ -95,7 +98,7 @@ class RaggedDot(_Ragged, Composite):
     def backward(self, backend: Backend, saved: Operands, dy: jax.Array, dtypes: Operands) -> Operands:
         (x, matrix, groups), dy = saved, dy.astype(dtypes.x)
         options = dataclasses.replace(self.options, dtype=None)
-        for_x = Matmul(dataclasses.replace(options, transposed=not options.transposed), self.in_blocks)
+        for_x = Matmul(dataclasses.replace(options, transposed=not options.transposed), self.in_blocks, self.scanned)
         for_matrix = MatrixCotangent(options, self.in_blocks)
         return Operands(
             x=None if matrix is None else for_x(backend, MatmulOperands((Term(dy, (matrix,)),), groups)),
@@ -121,6 +124,9 @@ class Matmul(_Ragged):
     def launch(self, target: Target, operands: MatmulOperands) -> jax.Array:
         (terms, groups), transposed = operands, self.options.transposed
         (rows, width), offsets = terms[0].x.shape, groups.local_offsets()
+        if groups.are_even:  # cuBLAS adds each matmul to the sum so far.
+            results = (self.options.reference(Operands(x, matrix, groups)) for x, (matrix,) in terms)
+            return functools.reduce(lambda total, y: y + total, results)
         if self.in_blocks:
             return blocks.switch(offsets, rows, lambda placed: placed.matmul(self.options, terms))
         if not target.runs_barriers:
@@ -142,12 +148,13 @@ class MatrixCotangent(_Ragged):
         return self.options.matrix_cotangent(*operands)
 
     def launch(self, target: Target, operands: CotangentOperands) -> jax.Array:
-        (x, dy, _), offsets = operands, operands.groups.local_offsets()
+        x, dy, groups = operands
+        offsets = groups.local_offsets()
         if self.in_blocks:
             return blocks.switch(offsets, len(x), lambda placed: placed.matrix_cotangent(self.options, x, dy))
-        if not target.runs_barriers:
+        if groups.are_even or not target.runs_barriers:
             return self.reference(operands)
         left, right = (dy, x) if self.options.transposed else (x, dy)
-        own_plan = self.plan or plans.matrix_cotangent(right.shape[1])
+        own_plan = self.plan or plan.plain(right.shape[1])
         settings = {"transposed": False, "plan": own_plan, "name": "ragged_dot_dmatrix"}
         return self._on_engine(target, (Term(left, (right,)),), engine.Groups(offsets, contracted=True), **settings)

@@ -2,10 +2,9 @@
 
 from typing import NamedTuple
 
-from jaxkern._engines.products.plan import Plan, tile_columns
+from jaxkern._engines.products.plan import Plan, plain
 from jaxkern._gpu.boxes import BOX
 
-_WIDE = 4096  # From this width on an epilogue is short beside its matmul, and need not overlap another.
 _CHEAP = [(1.125, 0.0), (1.3, 0.3)]  # A block's rows as a share of the mean group's, and further blocks for each group.
 
 
@@ -20,13 +19,7 @@ class Layout(NamedTuple):
 def matmul(mean_rows: int, width: int, columns: int) -> Plan:
     if mean_rows <= BOX // 2:  # The time goes to reading the matrices.
         return Plan(rows=BOX, cluster_size=1)
-    if width >= _WIDE and columns >= _WIDE // 2:
-        return Plan(BOX, 4 * BOX, cluster_size=1, buffers=2, cooperative=True)
-    return Plan(columns=tile_columns(columns), cluster_size=1)
-
-
-def matrix_cotangent(columns: int) -> Plan:
-    return Plan(columns=tile_columns(columns), cluster_size=1)
+    return plain(columns, width)
 
 
 def layouts(rows: int, groups: int) -> list[Layout]:

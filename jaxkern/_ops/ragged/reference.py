@@ -21,6 +21,7 @@ class Groups(NamedTuple):
     """Group i has the rows from `starts[i]` to `ends[i]`.
 
     `rows` counts from 0. On a mesh it is split as the rows are, and so tells a device which of them it has.
+    It is None for groups of one size that take all rows, on one device.
     """
 
     starts: Any
@@ -38,14 +39,31 @@ class Groups(NamedTuple):
         ends = ends.astype(jnp.int32)
         return cls(jnp.pad(ends, (1, 0))[:-1], ends, jnp.arange(rows, dtype=jnp.int32))
 
+    @classmethod
+    def even(cls, count: int, size: int) -> "Groups":
+        starts = jnp.arange(count, dtype=jnp.int32) * size
+        return cls(starts, starts + size, None)
+
+    @property
+    def are_even(self) -> bool:
+        return self.rows is None
+
     def local_offsets(self) -> jax.Array:
         """Where each of a device's groups starts among its own rows, and where the last one ends."""
-        return jnp.clip(jnp.concatenate([self.starts[:1], self.ends]) - self.rows[0], 0, len(self.rows))
+        offsets = jnp.concatenate([self.starts[:1], self.ends])
+        return offsets if self.are_even else jnp.clip(offsets - self.rows[0], 0, len(self.rows))
 
-    def masked(self, x: jax.Array) -> jax.Array:
-        """For each group, x with zeros in all other rows. It may already have an axis of groups."""
+    def apart(self, x: jax.Array) -> jax.Array:
+        """Each group's rows, along a new first axis. Unless the groups are even, all other rows are there as zeros."""
+        return x.reshape(len(self.ends), -1, x.shape[1]) if self.are_even else self._masked(x[None])
+
+    def joined(self, parts: jax.Array) -> jax.Array:
+        """Undoes `apart`, whatever has become of those zeros."""
+        return lax.collapse(parts, 0, 2) if self.are_even else jnp.sum(self._masked(parts), 0, parts.dtype)
+
+    def _masked(self, x: jax.Array) -> jax.Array:
         rows, starts, ends = self.rows[None, :, None], self.starts[:, None, None], self.ends[:, None, None]
-        return jnp.where((starts <= rows) & (rows < ends), lax.broadcast_to_rank(x, 3), 0)
+        return jnp.where((starts <= rows) & (rows < ends), x, 0)
 
 
 class Operands(NamedTuple):
@@ -73,10 +91,10 @@ class Options:
         return dot.contract(*operands, [1], [1], dtype or self.dtype, self.precision, batch_axes=1)
 
     def reference(self, operands: Operands) -> jax.Array:
-        """Multiplies all rows by every matrix. Both sides are masked, so that a NaN stays in its own group."""
+        """Both the rows and their results are masked, so that a NaN stays in its own group."""
         x, matrix, groups = operands
-        y = groups.masked(self.batched(groups.masked(x), matrix, precision.promote(x.dtype, self.dtype or x.dtype)))
-        return jnp.sum(y, axis=0, dtype=y.dtype).astype(self.dtype or x.dtype)
+        parts = self.batched(groups.apart(x), matrix, precision.promote(x.dtype, self.dtype or x.dtype))
+        return groups.joined(parts).astype(self.dtype or x.dtype)
 
     def sums(self, terms: Sequence[Term], groups: Groups) -> list[jax.Array]:
         """As `dot.sums`."""
@@ -85,7 +103,7 @@ class Options:
         return [functools.reduce(lax.add, each) for each in zip(*results, strict=True)]
 
     def matrix_cotangent(self, x: jax.Array, dy: jax.Array, groups: Groups) -> jax.Array:
-        return self.batched_cotangent(groups.masked(x), groups.masked(dy))
+        return self.batched_cotangent(groups.apart(x), groups.apart(dy))
 
 
 def checked(lhs: Any, rhs: Any, group_sizes: Any, preferred_element_type: Any) -> tuple[Options, Operands]:

@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxkern._ops.rope.plans import MAX_WIDTH
 from jaxkern._rewrite.graph.nodes import ELEMENTWISE, FLOATS, RESHAPES, Facts, Node, Value, is_reshape, moves_rows
-from jaxkern._rewrite.graph.walks import MAX_NODES, same, unbroadcast
+from jaxkern._rewrite.graph.walks import MAX_NODES, behind, same, unbroadcast
 
 _MAX_FOLDED = 1 << 21  # Elements. It covers the classes of a loss, and the rows of its labels.
 _SPLIT_DEPTH = 4  # How many equations back a constraint is looked for.
@@ -141,13 +141,19 @@ def splits_last_axis(sharding: object, shape: tuple[int, ...]) -> bool:
     return any(sharding.mesh.shape.get(axis, 1) > 1 for axis in jax.tree.leaves(sharding.spec[len(shape) - 1]))
 
 
+def scanned(*values: Value) -> bool:
+    """As `Facts.scanned`, for all of them."""
+    sources = (behind(x, lambda node: is_reshape(node) or node.name in ("stop_gradient", "transpose")) for x in values)
+    return all(x.facts.scanned for x in sources)
+
+
 def about(value: Value) -> Facts:
     """What a jaxpr that is called with `value` may assume."""
     known = np.asarray(value.constant).item() if number(value) is not None else None
     is_vector = np.ndim(value.constant) == len(value.shape) == 1
     if known is None and is_vector and _holds_only(value, range(-1, MAX_WIDTH)):
         known = tuple(array(value).tolist())
-    return Facts(known, interleaved(value), split(value), value.facts.donated)
+    return Facts(known, interleaved(value), split(value), scanned(value), value.facts.donated)
 
 
 def _holds_only(constant: Value, numbers: Sequence[int]) -> bool:

@@ -41,6 +41,7 @@ class Facts(NamedTuple):
     constant: float | tuple[float, ...] | None = None  # What every element equals, or a short vector of whole numbers.
     interleaved: bool | None = None  # Whether the last axis repeats each entry (True), or its first half (False).
     split: bool = False  # Whether the last axis is split over devices.
+    scanned: bool = False  # Whether it is a loop's slice of a stack, which XLA can hand to a kernel without a copy.
     donated: bool | None = None  # Only for an argument of the outermost jit.
 
 

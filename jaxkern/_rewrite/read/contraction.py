@@ -30,7 +30,6 @@ type Change = Callable[[jax.Array, int], jax.Array]  # Of an array's columns, wh
 
 
 SAVED = "it is under a jax.checkpoint with a policy that saves matmuls, which the kernel would not store"
-SPLIT_INPUT = "its input's last axis is split over devices, and the kernel would have it gathered"
 
 
 class Operands[T](NamedTuple):
@@ -184,7 +183,9 @@ class Contraction:
 
     def drawback(self) -> str | None:
         """Why an op that takes it over would cost more, if it would."""
-        return SPLIT_INPUT if facts.split(self.x) else None
+        if facts.split(self.x):
+            return "its input's last axis is split over devices, and the kernel would have it gathered"
+        return None
 
     def saved(self, context: Context) -> str | None:
         """Why the matmul's result has to exist, if a checkpoint wants it."""

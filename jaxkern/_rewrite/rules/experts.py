@@ -7,10 +7,8 @@ from typing import Any, NamedTuple
 import jax
 
 from jaxkern._core import backend
-from jaxkern._core.partition import device_count
 from jaxkern._ops.lora import reference as lora
 from jaxkern._ops.mlp.experts import Experts
-from jaxkern._ops.mlp.kernels import Mlp
 from jaxkern._ops.mlp.reference import Operands, Options
 from jaxkern._ops.ragged import reference as ragged
 from jaxkern._rewrite.graph import checkpoints, facts, walks
@@ -19,7 +17,7 @@ from jaxkern._rewrite.graph.nodes import MATMULS, Mismatch, Node, arithmetic_obs
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import activations, axes
 from jaxkern._rewrite.read.axes import Operand, Order
-from jaxkern._rewrite.read.contraction import SAVED, SPLIT_INPUT
+from jaxkern._rewrite.read.contraction import SAVED
 from jaxkern._rewrite.read.experts import Matmul, Projection
 from jaxkern._rewrite.rules import mlp
 from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule, kernel
@@ -34,7 +32,7 @@ class First:
     projection: Projection
     side: int  # Its matrix.
     experts: Order
-    rows: list[Order]
+    rows: Order
     hidden: Order
 
     @classmethod
@@ -43,13 +41,12 @@ class First:
         matmul, hidden = projection.matmul, down.dot.inputs[1 - side]
         own = dict(zip(down.dimensions[1 - side], axes.by_dimension(projection.order, hidden.shape), strict=True))
         summed = [(axis,) for axis in down.width]
-        experts, columns = (axes.joined(map(own.__getitem__, each)) for each in (down.batch, summed))
+        roles = down.batch, down.free[1 - side], summed
+        experts, rows, columns = (axes.joined(map(own.__getitem__, each)) for each in roles)
         for matrix in (1,) if down.group_sizes else (1, 0):
-            found = cls(
-                projection, matrix, experts + matmul.groups, [own[each] for each in down.free[1 - side]], columns
-            )
+            found = cls(projection, matrix, experts + matmul.groups, rows, columns)
             of_x, of_matrix = (set(projection.after_cuts(each.order)) for each in (found.x, found.matrix))
-            wanted = set(axes.joined([*found.rows, matmul.width]))
+            wanted = set(axes.joined([found.rows, matmul.width]))
             x_fits = of_x == set(found.x_order) and of_x in (wanted, wanted | set(axes.finest(experts)))
             if x_fits and of_matrix == set(axes.joined([found.experts, matmul.width, columns])):
                 return found
@@ -69,14 +66,14 @@ class First:
         return self.projection.matmul.operand(self.side)
 
     @property
-    def leading(self) -> list[Order]:
-        """The dimensions of x and of the hidden layer, less the last."""
-        return self.rows if self.projection.matmul.group_sizes else [self.experts, *self.rows]
+    def leading(self) -> Order:
+        """The axes of all experts' rows, one expert after another."""
+        return self.rows if self.projection.matmul.group_sizes else self.experts + self.rows
 
     @property
     def x_layout(self) -> list[tuple[int, int]]:
         """Equal for two that arrange x alike."""
-        wanted = axes.joined([*self.leading, self.projection.matmul.width])
+        wanted = axes.joined([self.leading, self.projection.matmul.width])
         return [(self.x_order.index(axis), axis.size) for axis in wanted if axis in self.x_order]
 
     def arrays(self, matrix: jax.Array, terms: list[jax.Array], *, transposed: bool) -> tuple[Any, Any, Any]:
@@ -85,7 +82,7 @@ class First:
         sums: dict[bool, jax.Array] = {}
         for x, (_, order) in zip(terms, projection.terms, strict=True):
             is_bias = set(projection.after_cuts(order)) <= set(axes.joined(of_bias))
-            x = projection.arranged(x, order, of_bias if is_bias else [*self.leading, self.hidden])
+            x = projection.arranged(x, order, of_bias if is_bias else [self.leading, self.hidden])
             sums[is_bias] = sums[is_bias] + x if is_bias in sums else x
         inner = [projection.matmul.width, self.hidden][:: -1 if transposed else 1]
         matrix = projection.arranged(matrix, self.matrix.order, [self.experts, *inner])
@@ -124,32 +121,31 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
 
 def drawback(found: Match) -> str | None:
     first = found.firsts[0]
-    if first.projection.cuts and device_count([first.matrix.value.aval]) > 1:
-        return mlp.SPLIT_PACKED
-    is_shared = first.x.value.size < axes.size(axes.joined([*first.leading, first.projection.matmul.width]))
+    is_shared = first.x.value.size < axes.size(axes.joined([first.leading, first.projection.matmul.width]))
     if is_shared and axes.size(first.hidden) < 2 * axes.size(first.projection.matmul.width):
         return "every expert takes all rows, and copying them would cost more than a pass over so narrow a hidden layer"
-    return SPLIT_INPUT if facts.split(first.x.value) else None
+    return None
 
 
 def build(found: Match) -> Replacement:
     activation, firsts, down, side = found
     first, name, last = firsts[0], mlp.name(len(firsts)), down.operand(side)
     transposed = first.projection.matmul.is_transposed(first.side)
-    options = Options(activation, transposed, lora.Options(down.is_transposed(side)))
+    is_scanned = all(not each.projection.cuts and facts.scanned(each.matrix.value) for each in firsts)
+    of_down = lora.Options(down.is_transposed(side), scanned=facts.scanned(last.value))
+    options = Options(activation, lora.Options(transposed, scanned=is_scanned), of_down)
 
     def experts(x: jax.Array, parameters: list[Any], matrix: jax.Array, sizes: jax.Array | None) -> jax.Array:
-        x = axes.arranged(x, first.x.order, [*first.leading, first.projection.matmul.width], full=True)
+        x = axes.arranged(x, first.x.order, [first.leading, first.projection.matmul.width], full=True)
         arrays = (each.arrays(*own, transposed=transposed) for each, own in zip(firsts, parameters, strict=True))
         matrices, biases, addends = zip(*arrays, strict=True)
         inner = [down.width, axes.joined(down.free[side])][:: -1 if options.down.transposed else 1]
         matrix = axes.arranged(matrix, last.order, [axes.joined([*down.batch, down.groups]), *inner])
-        operands = Operands(x, matrices, biases, matrix, addends=addends)
-        if sizes is None:
-            y = jax.vmap(functools.partial(kernel, Mlp(options, experts=len(x)), name))(operands)
-        else:
-            op = Experts(options, backend=backend.requested(None))
-            y = kernel(op, name, operands._replace(groups=ragged.Groups.of(sizes, len(x))))
+        groups = (
+            ragged.Groups.even(len(matrix), len(x) // len(matrix)) if sizes is None else ragged.Groups.of(sizes, len(x))
+        )
+        operands = Operands(x, matrices, biases, matrix, addends=addends, groups=groups)
+        y = kernel(Experts(options, backend=backend.requested(None)), name, operands)
         return axes.arranged(y, axes.joined([*down.batch, *down.free[1 - side], *down.free[side]]), down.result)
 
     parameters = [(each.matrix.value, [term.value for term in each.projection.terms]) for each in firsts]

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxkern._core import dot, notes
 from jaxkern._ops.lora import kernels
 from jaxkern._ops.lora.reference import Operands, Options
-from jaxkern._rewrite.graph import checkpoints, walks
+from jaxkern._rewrite.graph import checkpoints, facts, walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Node, is_cast, is_view, slice_index
 from jaxkern._rewrite.graph.replacement import Replacement
@@ -43,11 +43,12 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
 def build(found: Match) -> Replacement:
     siblings, cut = found
     first = siblings[0]
+    options = Options(first.transposed, first.is_wide, facts.scanned(*(each.matrix for each in siblings)))
     said = [note for each in siblings for note in each.dot.output.notes]  # Such as why its MLP is not fused.
     said += changes(kernels.NAME, *[DROPPED_ROWS] * bool(cut))
 
     def matmuls(operands: Operands) -> tuple[jax.Array, ...]:
-        results = kernel(kernels.Lora(Options(first.transposed, first.is_wide)), kernels.NAME, operands)
+        results = kernel(kernels.Lora(options), kernels.NAME, operands)
         with notes.scope(kernels.NAME):  # Later rules may pass over what comes after the op, and over its notes.
             return functools.reduce(notes.mark, said, results)
 

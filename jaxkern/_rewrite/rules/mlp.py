@@ -25,7 +25,6 @@ from jaxkern._rewrite.rules.rule import Phase, Refusal, Rule, kernel
 
 _WAY_OUT = "the kernels take silu, gelu, relu or its square, directly between the matmuls"
 OTHER_INPUTS = "gate and up are not matmuls of the same array, with matrices of the same layout"
-SPLIT_PACKED = "gate and up share an axis that may be split over devices, so that slicing their matrix would move it"
 
 
 class Match(NamedTuple):
@@ -63,14 +62,15 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
 def drawback(found: Match) -> str | None:
     first = found.parts[0]
     if first.shape[-1] != first.of.result.shape[-1] and device_count([first.of.result.aval]) > 1:
-        return SPLIT_PACKED
+        return "gate and up share an axis that may be split over devices, so that slicing their matrix would move it"
     return first.of.drawback()
 
 
 def build(found: Match) -> Replacement:
     (activation, parts, down, adapted, returns_hidden), op_name = found, name(len(found.parts))
-    of_down = lora.Options(down.transposed, bool(adapted and adapted.is_wide))
-    options = Options(activation, parts[0].of.transposed, of_down, returns_hidden)
+    of_down = lora.Options(down.transposed, bool(adapted and adapted.is_wide), facts.scanned(down.matrix))
+    is_scanned = all(part == Part.whole(part.of) and facts.scanned(part.of.matrix) for part in parts)
+    options = Options(activation, lora.Options(parts[0].of.transposed, scanned=is_scanned), of_down, returns_hidden)
     op = Mlp(options, down.x.sharding if down.x.shape[:-1] == parts[0].of.x.shape[:-1] else None)
 
     def mlp(x: jax.Array, firsts: list[Any], last: Operands[jax.Array], own: Any, terms: list[jax.Array]) -> Any:

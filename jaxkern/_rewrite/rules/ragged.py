@@ -1,5 +1,6 @@
 """A `ragged_dot_general`, which XLA would expand into a masked matmul of all rows for every group."""
 
+import dataclasses
 import functools
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import jax.numpy as jnp
 from jaxkern._core import precision
 from jaxkern._ops.ragged import kernels
 from jaxkern._ops.ragged.reference import NAME, Groups, Operands, Options
+from jaxkern._rewrite.graph import facts
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import FLOATS, OWN_ALGORITHM, Node, names_algorithm
 from jaxkern._rewrite.graph.replacement import Replacement
@@ -46,7 +48,7 @@ def build(found: Match) -> Replacement:
     def one_example(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
         groups, op = Groups.of(sizes, len(a)), kernels.best(options, dtype, None)
         if matmul.has_groups_of_rows:
-            return kernel(op, NAME, Operands(a, b, groups))
+            return kernel(dataclasses.replace(op, scanned=facts.scanned(right.value)), NAME, Operands(a, b, groups))
         cotangent = kernels.MatrixCotangent(options, op.in_blocks, counted_by_explain=True)
         return kernel(cotangent, NAME, kernels.CotangentOperands(a, b, groups))
 

@@ -95,9 +95,7 @@ def test_transposed_matrices_give_the_same(kernel):
 
     def transposed(x, gate, up, down):
         operands = Operands(x, (gate.T, up.T), (None, None), down.T)
-        return Mlp(Options("silu", transposed=True, down=lora.Options(transposed=True))).apply(
-            "gated_mlp", operands, None
-        )
+        return Mlp(Options("silu", *[lora.Options(transposed=True)] * 2)).apply("gated_mlp", operands, None)
 
     assert_matches_oracle(transposed, support.gated_mlp_oracle, x, gate, up, down, products=True)
 

@@ -112,9 +112,9 @@ def test_transposed_matrices(kernel):
 PLANS = [
     Plan(),
     Plan(192, cluster_size=1),
-    Plan(128, 192, shares_x=True),
-    Plan(64, 256, cooperative=True, shares_x=True),
-    Plan(cooperative=True, cluster_size=1, buffers=2),
+    Plan(128, 192, cluster_size=1),
+    Plan(64, cluster_size=1),
+    Plan(64, 256, cluster_size=1, buffers=2, cooperative=True),
 ]
 
 

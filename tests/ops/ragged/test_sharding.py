@@ -15,9 +15,10 @@ import jaxkern as jk
 from jaxkern._gpu import card
 from jaxkern._ops.ragged import blocks, kernels
 from tests import support
-from tests.contract.test_products import collectives, run
+from tests.contract.test_products import run
 from tests.contract.test_sharding import launches  # noqa: F401
 from tests.rewrite.checks import kernels as placed
+from tests.rewrite.checks import reasons
 from tests.support import BF16, F32, assert_close, make_mesh, normal
 
 ROWS, WIDTH, HIDDEN, SIZES = 256, 32, 64, np.int32([30, 0, 101, 9, 0, 70, 40, 1])
@@ -110,11 +111,15 @@ def test_inside_shard_map(launches, split, way, check_vma):  # noqa: F811
     assert collections.Counter(made) <= collections.Counter(allowed)
 
 
-def test_batched_experts_stay_on_their_devices(launches):  # noqa: F811
+def test_batched_experts_are_fused_inside_shard_map(launches):  # noqa: F811
     def batched(x, gate, up, down):
         return (jax.nn.silu(x @ gate) * (x @ up)) @ down
 
-    mesh, args = make_mesh(AxisType.Auto, AxisType.Auto), (X.reshape(8, 32, WIDTH), *ARGS[1:])
-    step = jax.jit(jax.grad(jk.accelerate(loss(batched)), range(4), has_aux=True))
-    compiled = step.lower(*jax.device_put(args, NamedSharding(mesh, P(("a", "b"))))).compile()
-    assert launches[-1] == (2, 32, HIDDEN) and not collectives(compiled.as_text())
+    mesh, spec = make_mesh(AxisType.Auto, AxisType.Auto), P(("a", "b"))
+    args = jax.device_put((X.reshape(8, 32, WIDTH), *ARGS[1:]), NamedSharding(mesh, spec))
+    with jk.use_backend("auto"):
+        assert "inside jax.shard_map" in reasons(jk.accelerate(batched), *args)
+    sharded = jk.accelerate(jax.shard_map(batched, mesh=mesh, in_specs=spec, out_specs=spec))
+    (got, made), (want, allowed) = (run(loss(f), args, [spec] * 4, AxisType.Auto) for f in (sharded, batched))
+    assert_close(got, want, TOLERANCE)
+    assert (64, HIDDEN) in launches and made == allowed
