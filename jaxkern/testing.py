@@ -15,7 +15,7 @@ from jaxkern._rewrite.accelerate import Accelerated
 __all__ = ["assert_matches_reference"]
 
 # Relative L2 error. Sums over rows and softmax get 1e-5 in float32.
-_TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
+_TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3, "float8_e4m3fn": 4e-2}
 _WITH_PRODUCTS = ("gated_mlp", "mlp", "linear_cross_entropy", "dot_product_attention")
 _ROUNDINGS = 4  # Each of two programs errs at each of a few roundings.
 
@@ -35,14 +35,15 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
     `op` may also be a function that `jaxkern.accelerate` returned. Its results, the state that it changes and its
     gradients are then compared with those of the function as written. Without a GPU the rewritten program still runs,
     with references for its kernels. Each array may be off by four times the tolerance of the narrowest dtype in the
-    program, or four times what changing the inputs' last bits does to it, if that is more.
+    program, or four times what changing the inputs' last bits does to it, if that is more. With `precision`, the
+    rewritten program rounds as it would on a GPU, and the narrowest dtype is its own: fp8 has a tolerance of 4e-2.
 
     >>> norm = jk.accelerate(lambda x: x * jax.lax.rsqrt((x * x).mean(-1, keepdims=True) + 1e-6))
     >>> jaxkern.testing.assert_matches_reference(norm, jax.random.normal(jax.random.key(0), (4, 64)))
     """
     fun, *bound = tracing.unbound(op, args, kwargs)
     if isinstance(fun, Accelerated):
-        return _assert_same_program(compare.run(*tracing.unbound(fun.__wrapped__, *bound), skip=fun.skip))
+        return _assert_same_program(compare.run(*tracing.unbound(fun.__wrapped__, *bound), like=fun))
     name = getattr(op, "__name__", None)
     if name not in reference.__all__:
         raise TypeError(

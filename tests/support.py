@@ -243,3 +243,14 @@ def awq_oracle(qweight, scales, qzeros):
 
     size = len(qweight) // len(scales)
     return (unpack(qweight) - unpack(qzeros).repeat(size, axis=0)) * scales.repeat(size, axis=0)
+
+
+E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+
+
+def float8_oracle(x, dtype=E4M3):
+    """x in float64, rounded to fp8 under the least power of two that takes its finite magnitudes below `top`."""
+    x, top = np.asarray(x, np.float64), {E4M3: 384, E5M2: 49152}[dtype]
+    amax = np.max(np.abs(x[np.isfinite(x)]), initial=0)
+    scale = 2.0 ** (np.floor(np.log2(amax / top)) + 1) if amax else 1.0
+    return (np.where(np.isfinite(x), x, np.nan) / scale).astype(dtype).astype(np.float64) * scale

@@ -19,12 +19,13 @@ note_p = Primitive("jaxkern_note")
 
 
 class Note(NamedTuple):
-    """An op that stays off its kernel, a remark on one that is on it, or a change to the program that is no op."""
+    """An op that stays off its kernel, a remark on one that is on it, a change that is no op, or a matmul's dtype."""
 
     op: str
     reason: str
-    kind: Literal["miss", "remark", "change"] = "miss"
+    kind: Literal["miss", "remark", "change", "matmul"] = "miss"
     size: int = 0  # How many elements the op works on. `mark` counts them if this is zero.
+    line: str | None = None  # In the user's code, if that is not the line of the array that it marks.
 
 
 def scope(name: str) -> AbstractContextManager[None]:

@@ -108,6 +108,16 @@ def device_count(operands: Any) -> int:
     return math.prod(mesh.shape[axis] for axis in (*mesh.auto_axes, *mesh.explicit_axes))
 
 
+def explicit_sharding(aval: Any) -> NamedSharding | None:
+    """For an `out_sharding`."""
+    return aval.sharding if aval.sharding.mesh.explicit_axes else None
+
+
+def max_over(x: jax.Array, axes: tuple[str, ...]) -> jax.Array:
+    """For a `Kernel.merge`."""
+    return lax.pmax(x, axes) if axes else x
+
+
 def vary_alike(operands: Any) -> Any:
     """Inside a `shard_map`, marks every operand as varying over each mesh axis that any of them varies over."""
     varying = frozenset().union(*map(varying_axes, jax.tree.leaves(operands)))

@@ -53,6 +53,12 @@ def max_or_nan(x: jax.Array, axis: int) -> jax.Array:
     return jnp.max(x, axis) + jnp.sum(jnp.where(jnp.isnan(x), x, 0), axis)
 
 
+def amax(x: jax.Array) -> jax.Array:
+    """The largest finite magnitude in the array, in float32. So a NaN or an infinity spoils only its own place."""
+    magnitudes = jnp.abs(x.astype(jnp.float32))
+    return jnp.max(jnp.where(magnitudes < jnp.inf, magnitudes, 0))
+
+
 def argmax(x: jax.Array, dtype: Any = jnp.int32) -> jax.Array:
     """The first maximum or the first NaN along the last axis. On a GPU, `jnp.argmax` takes any NaN of several."""
 

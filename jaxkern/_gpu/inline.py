@@ -3,6 +3,7 @@
 The interpreter cannot run inline code, so each step comes with its meaning in plain Pallas.
 """
 
+import functools
 import itertools
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -15,11 +16,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from jaxkern._gpu.card import Target
-from jaxkern._gpu.launch import READ_REF, Ref
+from jaxkern._gpu.card import WARP, WARPGROUP, Target
+from jaxkern._gpu.launch import READ_REF, WRITE_REF, Ref
 from jaxkern._gpu.layouts import Layout
 
 SCALAR = plgpu.Layout.WG_SPLAT(())
+WARPS = WARPGROUP // WARP
 
 
 def call(
@@ -179,6 +181,37 @@ def regroup(target: Target, value: jax.Array, layout: Layout, new_layout: Layout
     if target.interpret or new_layout.to_mgpu().vector_length == layout.to_mgpu().vector_length:
         return value
     return _rearrange(lambda xs: xs, [value], layout, new_layout, 1)
+
+
+def transpose(target: Target, value: jax.Array, layout: Layout, new_layout: Layout) -> jax.Array:
+    """Between two `block_layout`s, which moves nothing."""
+    if target.interpret:
+        return value.T
+
+    def emit(rows: list[ir.Value]) -> list[list[ir.Value]]:
+        return [[register(column) for column in zip(*map(elements, rows), strict=True)]]
+
+    return call(emit, [(value, layout)], [(value.shape[::-1], value.dtype, new_layout)])[0]
+
+
+def store_amax(target: Target, ref: Ref, value: jax.Array, layout: Layout) -> None:
+    """Each warp stores the largest finite magnitude that it has of a float32 tile, in a vector of `WARPS`."""
+    magnitudes = jnp.where(jnp.abs(value) < jnp.inf, jnp.abs(value), 0.0)
+    if target.interpret:
+        ref[...] = jnp.full(WARPS, jnp.max(magnitudes))
+        return
+
+    def emit(base: ir.Value, registers: list[ir.Value]) -> None:
+        own = functools.reduce(arith.maximumf, (scalar for each in registers for scalar in elements(each)))
+        # Floats that are not negative have the order of their bits.
+        code = """
+            .reg .b32 bits, warp; .reg .u64 address;
+            mov.b32 bits, $1; redux.sync.max.u32 bits, bits, -1;
+            mov.u32 warp, %tid.x; bfe.u32 warp, warp, 5, 2;
+            mad.wide.u32 address, warp, 4, $0; st.global.b32 [address], bits;"""
+        ptx(code, "l,f", [base, own])
+
+    call(emit, [(ref, WRITE_REF), (magnitudes, layout)])
 
 
 def _rearrange(pick: Any, values: list[jax.Array], layout: Layout, new_layout: Layout, stretch: float) -> jax.Array:

@@ -1,5 +1,7 @@
-"""How a warpgroup's registers hold a tile of rows."""
+"""How a warpgroup's registers hold a tile."""
 
+import operator
+from collections.abc import Iterator
 from typing import Any
 
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -7,6 +9,28 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxkern._gpu.card import WARP, WARPGROUP
 
 type Layout = Any  # Pallas has no public type for it.
+type Pair = tuple[int, ...]
+
+
+def block_layout(warps: Pair, lanes: Pair, elements: Pair, *, transposed: bool = False) -> Layout:
+    """Gives each thread a block of neighbours. Each pair counts down and across.
+
+    `transposed` gives the layout of the transposed tile in which every element stays in its thread.
+    """
+    step = -1 if transposed else 1
+    warps, lanes, elements = (each[::step] for each in (warps, lanes, elements))
+    of_warp = tuple(map(operator.mul, lanes, elements))
+    tile = tuple(map(operator.mul, warps, of_warp))
+    tiling = plgpu.Tiling((tile, of_warp, elements, elements[1:])).canonicalize()
+    positions = _long_axes(tiling, tile)
+    warp_dims, lane_dims = (tuple(next(positions) for size in each if size > 1)[::step] for each in (warps, lanes))
+    return plgpu.Layout.TILED(tiling, warp_dims=warp_dims, lane_dims=lane_dims, vector_dim=-1)
+
+
+def _long_axes(tiling: plgpu.Tiling, tile: tuple[int, ...]) -> Iterator[int]:
+    """Mosaic accepts only the canonical tiling, which drops some axes of size 1 and keeps the order of the rest."""
+    shape = tiling.tile_shape(tile)
+    return (axis - len(shape) for axis, size in enumerate(shape) if size > 1)
 
 
 def row_layout(rows: int, threads_per_row: int, vector_length: int) -> Layout:
@@ -19,9 +43,7 @@ def row_layout(rows: int, threads_per_row: int, vector_length: int) -> Layout:
     warp_columns, warp_rows = threads_per_row // lane_columns, rows // lane_rows
     tile = (rows, threads_per_row * vector_length)
     tiling = plgpu.Tiling((tile, (lane_rows, lane_columns * vector_length), (vector_length,))).canonicalize()
-    # Mosaic accepts only the canonical tiling, which drops some axes of size 1 and keeps the order of the rest.
-    shape = tiling.tile_shape(tile)
-    positions = iter([axis - len(shape) for axis, size in enumerate(shape) if size > 1])
+    positions = _long_axes(tiling, tile)
 
     def dims(total: int, down: int, across: int) -> tuple[Any, ...]:
         spare = total // (down * across)

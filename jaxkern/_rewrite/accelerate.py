@@ -17,6 +17,7 @@ from jaxkern._rewrite import driver, state, tracing
 from jaxkern._rewrite.graph import checkpoints
 from jaxkern._rewrite.graph.graph import Context
 from jaxkern._rewrite.graph.nodes import Facts
+from jaxkern._rewrite.precision import Precision, checked_precision
 from jaxkern._rewrite.rules.order import RULES
 
 # Has any platform run the rewritten program, with references for the kernels that it cannot run.
@@ -24,11 +25,16 @@ on_any_platform = jax.make_user_context(False)
 _OTHER_OPS = ("log_softmax", "col_sum", "dequantize_awq")  # `explain` lists calls of these, and no rule places them.
 
 
-def accelerate[**P, R](fun: Callable[P, R], *, skip: str | Iterable[str] = ()) -> Callable[P, R]:
+def accelerate[**P, R](
+    fun: Callable[P, R], *, precision: Precision | None = None, skip: str | Iterable[str] = ()
+) -> Callable[P, R]:
     """`fun`, with jaxkern's kernels in the place of the norms, RoPE, MLPs and loss that it computes in plain jnp.
 
     Apply it to the loss, before `jax.grad`, and call the result under `jax.jit`. It has the same arguments and
     results, up to rounding. `explain` shows what it replaced, and why it left the rest.
+
+    `precision="bfloat16"` gives large float32 matmuls bfloat16 operands, and `"float8"` also runs those of wide layers
+    in fp8. Parameters, their gradients and the state keep their dtypes.
 
     `skip` names ops and other changes to leave as written, by the names that `explain` prints.
 
@@ -44,7 +50,7 @@ def accelerate[**P, R](fun: Callable[P, R], *, skip: str | Iterable[str] = ()) -
     """
     if not callable(fun):
         raise TypeError(f"fun must be a function, such as the loss; got {type(fun).__name__}")
-    return Accelerated(fun, _checked_names(skip))
+    return Accelerated(fun, checked_precision(precision), _checked_names(skip))
 
 
 def _checked_names(skip: str | Iterable[str]) -> frozenset[str]:
@@ -62,9 +68,9 @@ class Accelerated:
 
     __wrapped__: Callable[..., Any]
 
-    def __init__(self, fun: Callable[..., Any], skip: frozenset[str]) -> None:
+    def __init__(self, fun: Callable[..., Any], precision: Precision | None, skip: frozenset[str]) -> None:
         functools.update_wrapper(self, fun, updated=())
-        self.skip = skip
+        self.precision, self.skip = precision, skip
         if getattr(fun, "compact", False):  # The mark that `flax.linen.compact` leaves.
             self.compact = True
 
@@ -75,9 +81,15 @@ class Accelerated:
         only_for_cuda = backend.requested(None) == "auto" and not card.attached_cards() and not must_rewrite
         if (backend.why_not(None) and not notes.explaining.value) or (only_for_cuda and not staged):
             return self.__wrapped__(*args, **kwargs)
-        context = Context(eager=not staged, policies=checkpoints.around(probe), skip=self.skip)
+        context = Context(
+            eager=not staged, policies=checkpoints.around(probe), skip=self.skip, precision=self.precision
+        )
         transform = functools.partial(_rewritten, context=context, only_for_cuda=only_for_cuda)
         return state.call(transform, self.__wrapped__, args, kwargs)
+
+    def around(self, fun: Callable[..., Any]) -> "Accelerated":
+        """Another function with these settings."""
+        return Accelerated(fun, self.precision, self.skip)
 
     def __get__(self, instance: Any, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -86,7 +98,7 @@ class Accelerated:
         return f"jaxkern.accelerate({self.__wrapped__!r})"
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return Accelerated, (self._picklable, self.skip)
+        return Accelerated, (self._picklable, self.precision, self.skip)
 
     @functools.cached_property
     def _picklable(self) -> Callable[..., Any]:

@@ -1,7 +1,6 @@
 """Runs a function as written and as `accelerate` rewrites it, and measures how far rounding alone can part the two."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -10,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax.extend.core import Jaxpr, jaxpr_as_fun, jaxprs_in_params
 
-from jaxkern._rewrite.accelerate import accelerate, on_any_platform
+from jaxkern._rewrite.accelerate import Accelerated, on_any_platform
 
 type Arrays = dict[str, Any]  # By a name that tells the user which it is.
 
@@ -26,23 +25,26 @@ class Runs(NamedTuple):
     dtype: np.dtype  # The least precise that the function computes in, which is the dtype of that last bit.
 
 
-def run(fun: Callable[..., Any], args: Any, kwargs: Any, *, skip: frozenset[str]) -> Runs:
+def run(fun: Callable[..., Any], args: Any, kwargs: Any, *, like: Accelerated) -> Runs:
     """Runs on copies, so the arguments and any Refs stay as they are."""
     written = _Program(lambda fun: fun, fun, args, kwargs)
     with on_any_platform(True):
-        rewritten = _Program(functools.partial(accelerate, skip=skip), fun, args, kwargs)
+        rewritten = _Program(like.around, fun, args, kwargs)
     rng = np.random.default_rng(0)
     cotangents = {name: rng.standard_normal(y.shape).astype(y.dtype) for name, y in written.float_results.items()}
     if not written.has_gradients(cotangents):
         cotangents = {}
-    dtypes = {jnp.dtype(jnp.float64), *_float_dtypes(written.jaxpr)}
+    dtypes = {jnp.dtype(jnp.float64), *(dtype for dtype in _float_dtypes(written.jaxpr) if dtype.itemsize > 1)}
+    dtypes |= set(_float_dtypes(rewritten.jaxpr)) - set(_float_dtypes(written.jaxpr)) if like.precision else set()
     dtype = max(dtypes, key=lambda each: float(jnp.finfo(each).eps))
 
     def nudged(x: Any) -> Any:
         """Whole numbers stay, as masks and labels may be among them."""
         if not _is_float(x) or not x.ndim:
             return x
-        moved = x * (1 - float(jnp.finfo(dtype).eps) * rng.integers(2, size=x.shape)).astype(x.dtype)
+        steps = rng.integers(2, size=x.shape)
+        steps = (steps - 0.5) / 2 if dtype.itemsize == 1 else steps  # A whole bit of fp8 would hide real faults.
+        moved = x * (1 - float(jnp.finfo(dtype).eps) * steps).astype(x.dtype)
         return jnp.where(x == jnp.round(x), x, moved)
 
     return Runs(
@@ -116,9 +118,8 @@ def _is_key(x: Any) -> bool:
 
 
 def _float_dtypes(jaxpr: Jaxpr) -> Iterator[np.dtype]:
-    """Those of 16 bits or more."""
     for eqn in jaxpr.eqns:
         avals: list[Any] = [var.aval for var in (*eqn.invars, *eqn.outvars)]
-        yield from (aval.dtype for aval in avals if _is_float(aval) and aval.dtype.itemsize > 1)
+        yield from (aval.dtype for aval in avals if _is_float(aval))
         for inner in jaxprs_in_params(eqn.params):
             yield from _float_dtypes(inner)

@@ -44,7 +44,7 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
         raise TypeError(f"fun must be a function, such as a loss or a train step; got {type(fun).__name__}")
     if isinstance(fun, Accelerated):  # A module that it wraps has to be among the arguments, which are copied.
         inner, args, kwargs = tracing.unbound(fun.__wrapped__, args, kwargs)
-        fun, args = _accelerating(fun.skip), (inner, *args)
+        fun, args = _accelerating(fun), (inner, *args)
     with notes.explaining(True):
         jaxpr, arrays = tracing.trace_abstractly(fun, args, kwargs)
         known = [Facts(split=facts.splits_last_axis(getattr(x, "sharding", None), x.shape)) for x in arrays]
@@ -55,8 +55,8 @@ def explain(fun: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Report:
     return Report.of(findings, heading=f"For {where}:" if where else absent)
 
 
-def _accelerating(skip: frozenset[str]) -> Callable[..., Any]:
-    return lambda fun, /, *args, **kwargs: Accelerated(fun, skip)(*args, **kwargs)
+def _accelerating(like: Accelerated) -> Callable[..., Any]:
+    return lambda fun, /, *args, **kwargs: like.around(fun)(*args, **kwargs)
 
 
 class _Place(NamedTuple):
@@ -83,7 +83,7 @@ def _walk(jaxpr: Jaxpr, known: Sequence[Facts], place: _Place) -> Iterator[Findi
             yield Finding(_as_placed(note, here), False, here.line, here.times)
         if node.eqn.primitive is notes.note_p:
             if (note := node.params["note"]).kind != "remark":
-                yield Finding(_as_placed(note, here._replace(refusal=None)), False, here.line, here.times)
+                yield Finding(_as_placed(note, here._replace(refusal=None)), False, note.line or here.line, here.times)
         elif call := node.call or (node.params["call"] if node.eqn.primitive is kernel_p else None):
             leaves_note = isinstance(call.kernel, Step) and not call.kernel.options.apply
             if call.kernel.counted_by_explain and not leaves_note:

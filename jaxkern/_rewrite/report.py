@@ -41,11 +41,13 @@ class Report:
     """Prints as a table. What is off a kernel comes first, the largest at the top.
 
     `changes` are what `accelerate` did besides placing kernels. Their `op` is the name by which `skip` leaves them out.
+    `matmuls` have the dtype of their operands as their `op`. Without `precision`, they are the large float32 ones.
     """
 
     entries: tuple[Entry, ...]
     changes: tuple[Entry, ...]
     heading: str
+    matmuls: tuple[Entry, ...] = ()
 
     @classmethod
     def of(cls, findings: Iterable[Finding], heading: str) -> "Report":
@@ -63,20 +65,24 @@ class Report:
             is_by_leaf = note.reason == PLAIN_ADAM
             return Entry(note.op, kernel, note.reason, source, times if is_by_leaf else sum(x.times for x in group))
 
-        entries = [group for group in groups.values() if group[0].note.kind != "change"]
+        entries = [group for group in groups.values() if group[0].note.kind not in ("change", "matmul")]
         entries.sort(key=lambda group: (group[0].kernel, -size(group)))
-        changes = (group for group in groups.values() if group[0].note.kind == "change")
-        return cls(tuple(map(entry, entries)), tuple(map(entry, changes)), heading)
+        changes, matmuls = (
+            tuple(entry(group) for group in groups.values() if group[0].note.kind == kind)
+            for kind in ("change", "matmul")
+        )
+        return cls(tuple(map(entry, entries)), changes, heading, matmuls)
 
     def __repr__(self) -> str:
         rows = [("op", "count", "kernel", "source", "notes")]
         rows += [(e.op, str(e.count), "yes" if e.kernel else "no", _short(e.source), e.reason) for e in self.entries]
         lines = [self.heading, *(_aligned(rows) if self.entries else ["No op of jaxkern's, and nothing close to one."])]
-        if self.changes:
-            lines += [
-                "Other changes by accelerate:",
-                *_aligned([(e.op, str(e.count), _short(e.source), e.reason) for e in self.changes]),
-            ]
+        for title, entries in [
+            ("Precision of the matmuls:", self.matmuls),
+            ("Other changes by accelerate:", self.changes),
+        ]:
+            if entries:
+                lines += [title, *_aligned([(e.op, str(e.count), _short(e.source), e.reason) for e in entries])]
         return "\n".join(lines)
 
 

@@ -23,10 +23,10 @@ def calls(nodes: Iterable[Node]) -> dict[Node, Evaluator]:
 
 
 def _norm(node: Node, *arrays: jax.Array) -> list[jax.Array]:
-    operands, (y, total) = node.call.operand_tree.unflatten(arrays), rebind(node, arrays)
+    operands, (y, total, *amax) = node.call.operand_tree.unflatten(arrays), rebind(node, arrays)
     if operands.scale is None and operands.bias is None:
-        return [y, total]
-    return [y, depending_only_on(total, operands._replace(scale=None, bias=None))]
+        return [y, total, *amax]
+    return [y, depending_only_on(total, operands._replace(scale=None, bias=None)), *amax]
 
 
 @jax.custom_jvp

@@ -43,7 +43,8 @@ def absent_device(card):
     features = "feature_extension: ACCELERATED_FEATURES" if card.major >= 9 else ""
     config = f"""
         gpu_device_info {{ {fields} cuda_compute_capability {{ major: {major} minor: {minor} {features} }} }}
-        platform_name: "CUDA" device_description_str: "{card.name}" dnn_version_info {{ major: 9 }}"""
+        platform_name: "CUDA" device_description_str: "{card.name}" dnn_version_info {{ major: 9 }}
+        runtime_version {{ major: 13 }}"""
     jax.devices()  # Loads the CUDA plugin.
     return topologies.get_topology_desc(platform="cuda", target_config=config, topology="1x1x1").devices[0]
 

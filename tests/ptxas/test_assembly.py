@@ -191,6 +191,25 @@ def test_attention(assemble, width, extras):
     assemble(jax.grad(loss, (0, 1)), *(jax.ShapeDtypeStruct(*each) for each in shapes))
 
 
+@pytest.mark.parametrize(("activation", "gated", "dtype"), [(jax.nn.silu, True, BF16), (jax.nn.gelu, False, F32)])
+def test_float8_reaches_cublas_with_xlas_default_flags(assemble, activation, gated, dtype):
+    if float(card.named_capability()) < 8.9:
+        pytest.skip("fp8 needs compute capability 8.9")
+
+    def layer(x, gate, up, down):
+        x = jk.layer_norm(x)
+        return (activation(x @ gate.astype(dtype)) * (x @ up.astype(dtype) if gated else 1)) @ down.astype(dtype)
+
+    def step(*args):
+        y, pullback = jax.vjp(jk.accelerate(layer, precision="float8"), *args)
+        return pullback(y)
+
+    shapes = [((4, 2047, 4096), dtype), ((4096, 8192), F32), ((4096, 8192), BF16), ((8192, 4096), F32)]
+    text = assemble(step, *(jax.ShapeDtypeStruct(*each) for each in shapes)).as_text()
+    assert re.findall(r'custom_call_target="(__cublas[^"]*)', text) == ["__cublas$lt$matmul$f8"] * (9 if gated else 6)
+    assert not re.search(r"\[\d+,\d+\]\S* (multiply|dot)\(", text)  # cuBLASLt applies the scales.
+
+
 def test_a_head_norm_with_a_matrix_for_each_pair(assemble):
     def f(x, scale, matrices):
         return F32(by_matrices(normalised(x) * scale, matrices)).sum()

@@ -41,6 +41,7 @@ class Outputs:
     matrices: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Tiles, for arrays shaped as the inputs.
     per_row: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # For arrays of (plan.row_splits, ...).
     column_sums: Mapping[str, Any] = dataclasses.field(default_factory=dict)  # Tiles, to sum over rows in float32.
+    amax: str | None = None  # The name of a tile whose largest finite magnitude is wanted, as the result "amax".
     in_place_columns: int | None = None  # If set, matrices overwrite the inputs of their names, up to this column.
 
 
@@ -97,7 +98,11 @@ def map_rows(
             if in_place and not target.interpret:  # In a ragged row, two threads load some of the same columns.
                 inline.call(mgpu.warpgroup_barrier, [])
             for key, ref in stored.items():
-                grid.store(tile, ref, index, results[key])
+                if key == "amax":
+                    place = index, split + cluster.warpgroup_rank()
+                    inline.store_amax(target, ref.at[place], results[str(outputs.amax)], tile.layout)
+                else:
+                    grid.store(tile, ref, index, results[key])
             if ring and ring.late:
                 prefetch(ring, step + ring.stages)
             overlap = index * grid.tile_rows - first_row if grid.leftover_rows and summed else None
@@ -147,11 +152,14 @@ def map_rows(
     stored_types: Any = OrderedDict()
     for wanted, shape in ((outputs.matrices, (grid.rows, width)), (outputs.per_row, (plan.row_splits, grid.rows))):
         stored_types |= {key: jax.ShapeDtypeStruct(shape, dtype) for key, dtype in _given(wanted).items()}
+    if outputs.amax:  # Each warp stores its own, which takes no exchange.
+        stored_types["amax"] = jax.ShapeDtypeStruct((grid.tiles, plan.warpgroups_per_row, inline.WARPS), jnp.float32)
     partial_types = [jax.ShapeDtypeStruct((grid.clusters, width), jnp.float32)] * len(summed)
     out_type = (stored_types, partial_types, *mailbox_results)
     stored, partial_sums, *_ = kernel(body, out_type=out_type)(matrices, vectors, tables)
     results = dict.fromkeys([*outputs.matrices, *outputs.per_row, *outputs.column_sums])
     results |= zip(summed, add_up(partial_sums), strict=True)
+    results |= {"amax": jnp.max(stored.pop("amax"))} if outputs.amax else {}
     for key, x in stored.items():
         results[key] = x.reshape(plan.row_splits, *leading) if key in outputs.per_row else x.reshape(*leading, width)
     return results

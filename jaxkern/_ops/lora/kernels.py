@@ -54,6 +54,7 @@ class Lora(Composite):
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
         (x, matrices, _, biases), adapters = operands, thin.cast(operands.adapters, operands.x.dtype)
+        matrices = tuple(each.astype(x.dtype) for each in matrices)
         reduced, kernel = thin.reduced(x, adapters), Matmuls(self.options, counted_by_explain=True)
         xs, transposed = dot.aliases(x, len(matrices)), self.options.transposed
         results = tuple(
@@ -67,11 +68,13 @@ class Lora(Composite):
         (x, matrices, adapters, reduced), transposed = saved, self.options.transposed
         dys = [None if dy is None else dy.astype(dtypes.x) for dy in cotangents]
         own = thin.cotangents(x, adapters, reduced, dys, transposed=not transposed)
-        of_matrix = functools.partial(dot.matrix_cotangent, transposed=transposed, dtype=dtypes.x)
-        pairs = zip(dot.aliases(x, len(dys)), dys, strict=True)
+        of_matrix = functools.partial(dot.matrix_cotangent, transposed=transposed)
+        triples = zip(dot.aliases(x, len(dys)), dys, dtypes.matrices, strict=True)
         return Operands(
             x=input_cotangent(backend, dys, matrices, own, self.options),
-            matrices=tuple(None if x is None or dy is None else of_matrix(x, dy) for x, dy in pairs),
+            matrices=tuple(
+                None if x is None or dy is None else of_matrix(x, dy, dtype=dtype) for x, dy, dtype in triples
+            ),
             adapters=own.adapters,
             biases=tuple(jax.tree.map(dot.bias_cotangent, dys)),
         )

@@ -41,7 +41,8 @@ class Experts(kernels.Mlp):
         return self.options.reference(operands, ragged_dot)
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
-        (x, matrices, biases, down, down_bias, *_, addends, groups), options = operands, self.options
+        x, matrices, biases, down, down_bias, *_, addends, groups = operands.with_matrices_cast()
+        options = self.options
         is_own_slope, transposed = options.is_own_slope(len(matrices)), options.down.transposed
         of_biases = bias_term(x, biases, transposed=options.first.transposed)
         given = kernels.ForwardOperands(Term(x, matrices), (None,) * len(matrices), of_biases, addends, groups)
@@ -73,9 +74,9 @@ class Experts(kernels.Mlp):
         for_x = ragged.Matmul(Options(not options.first.transposed), scanned=len(terms) * options.first.scanned)
         return Operands(
             x=for_x(backend, ragged.MatmulOperands(terms, groups)),
-            matrices=tuple(of_matrix(x, each, options.first.transposed) for each in dproducts),
+            matrices=tuple(of_matrix(x, each, options.first.transposed, dtypes.matrices[0]) for each in dproducts),
             biases=tuple(map(of_bias, dtypes.biases, dproducts)),
-            down=of_matrix(hidden, dy, options.down.transposed),
+            down=of_matrix(hidden, dy, options.down.transposed, dtypes.down),
             down_bias=of_bias(dtypes.down_bias, dy),
             addends=dtypes.addends and dproducts,
             groups=Groups(None, None, None),

@@ -86,7 +86,7 @@ class Mlp(Composite):
         return self.options.reference(operands)
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
-        (x, matrices, biases, down, *_), options = operands, self.options
+        (x, matrices, biases, down, *_), options = operands.with_matrices_cast(), self.options
         first, last = (thin.cast(each, x.dtype) for each in (operands.each_adapter, [operands.down_adapter]))
         reduced, is_own_slope = thin.reduced(x, first), options.is_own_slope(len(matrices))
         of_adapters = thin.term(first, reduced, transposed=options.first.transposed)
@@ -123,15 +123,15 @@ class Mlp(Composite):
         of_first = thin.cotangents(x, first, reduced, dproducts, transposed=not options.first.transposed)
 
         def of_matrix(
-            x: jax.Array | None, dy: jax.Array, transposed: bool = options.first.transposed
+            x: jax.Array | None, dy: jax.Array, dtype: Any, transposed: bool = options.first.transposed
         ) -> jax.Array | None:
-            return None if x is None else dot.matrix_cotangent(x, dy, transposed=transposed, dtype=dtypes.x)
+            return None if x is None else dot.matrix_cotangent(x, dy, transposed=transposed, dtype=dtype)
 
         return Operands(
             x=lora.input_cotangent(backend, dproducts, matrices, of_first, options.first),
-            matrices=tuple(map(of_matrix, dot.aliases(x, len(matrices)), dproducts)),
+            matrices=tuple(map(of_matrix, dot.aliases(x, len(matrices)), dproducts, dtypes.matrices)),
             biases=dbiases,
-            down=of_matrix(hidden, dy, options.down.transposed),
+            down=of_matrix(hidden, dy, dtypes.down, options.down.transposed),
             down_bias=dot.bias_cotangent(dy),
             adapters=dtypes.adapters and of_first.adapters,
             down_adapter=of_last.adapters[0],

@@ -28,7 +28,7 @@ type RaggedDot = Callable[[ragged.Options, ragged.Operands], jax.Array]
 
 
 class Operands(NamedTuple):
-    """All have one dtype, except the biases and the adapters. Only `accelerate` passes adapters and addends."""
+    """Only `accelerate` passes adapters and addends, or matrices that do not have x's dtype."""
 
     x: Any
     matrices: Any  # The one whose product is activated, then that of a gated MLP's other factor.
@@ -41,6 +41,10 @@ class Operands(NamedTuple):
     groups: Any = (
         None  # Of x's rows. Each matrix and bias then has a leading axis of experts, and there are no adapters.
     )
+
+    def with_matrices_cast(self) -> "Operands":
+        matrices, down = jax.tree.map(lambda each: each.astype(self.x.dtype), (self.matrices, self.down))
+        return self._replace(matrices=matrices, down=down)
 
     @property
     def each_adapter(self) -> tuple[lora.Adapter | None, ...]:

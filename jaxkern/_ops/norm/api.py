@@ -83,7 +83,7 @@ def add_layer_norm(
     options, operands = checked(
         x, scale, bias, gate, centre=True, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype
     )
-    return tuple(Norm(options).apply(f"add_{options.name}", operands.with_residual(residual), backend))
+    return Norm(options).apply(f"add_{options.name}", operands.with_residual(residual), backend)[:2]
 
 
 def add_rms_norm(
@@ -107,4 +107,4 @@ def add_rms_norm(
     options, operands = checked(
         x, scale, gate=gate, centre=False, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype
     )
-    return tuple(Norm(options).apply(f"add_{options.name}", operands.with_residual(residual), backend))
+    return Norm(options).apply(f"add_{options.name}", operands.with_residual(residual), backend)[:2]

@@ -2,6 +2,7 @@
 
 import dataclasses
 
+import jax
 import jax.numpy as jnp
 
 from jaxkern._core import partition
@@ -31,7 +32,7 @@ class Norm(OpWithBackward):
 
     def signature_for(self, operands: Operands) -> Signature:
         axes = _axes(self.options)
-        return Signature(axes, results=axes.x)
+        return Signature(axes, Results(y=axes.x, total=axes.x, amax=""))
 
     def obstacle(self, operands: Operands) -> str | None:
         return dtype_obstacle(self.options.dtype) or shape_obstacle(operands.x.shape, MAX_ON_CHIP)
@@ -41,6 +42,9 @@ class Norm(OpWithBackward):
 
     def launch(self, target: Target, operands: Operands) -> Results:
         return launches.forward(self.options, target, operands, plan=self.plan)
+
+    def merge(self, results: Results, over: Results) -> Results:
+        return results._replace(amax=jax.tree.map(partition.max_over, results.amax, over.amax))
 
     def steps(self) -> tuple[Kernel, Kernel]:
         return split.Measure(self.options), split.Forward(self.options)
@@ -57,7 +61,8 @@ class Norm(OpWithBackward):
         written = dtypes._replace(
             residual=dtypes.residual if twice else None, gate=None if saved.gated is None else dtypes.gate
         )
-        kernel, operands = NormBackward(self.options, written), saved._replace(dy=cotangents.y, dtotal=cotangents.total)
+        options = dataclasses.replace(self.options, amax=False)
+        kernel, operands = NormBackward(options, written), saved._replace(dy=cotangents.y, dtotal=cotangents.total)
         # `jax.vjp` takes a cotangent of any sharding, and the bias's gradient would get that one's.
         gradients = kernel(backend, partition.shard_alike(kernel.signature_for(operands), operands))
         return gradients if twice else gradients._replace(residual=gradients.x)

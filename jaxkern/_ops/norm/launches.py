@@ -33,7 +33,10 @@ def _for_each_example(launch: Callable[..., Any]) -> Callable[..., Any]:
         if not options.token_axes:
             return launch(options, target, *operands, **settings)
         one, axes = dataclasses.replace(options, token_axes=None), operands[0].x.ndim - 1 - options.token_axes
-        return side_by_side(lambda target, each: launch(one, target, *each, **settings), target, axes, operands)
+        results = side_by_side(lambda target, each: launch(one, target, *each, **settings), target, axes, operands)
+        return (
+            results._replace(amax=jnp.max(results.amax)) if options.amax and isinstance(results, Results) else results
+        )
 
     return launch_all
 
@@ -60,7 +63,7 @@ def forward(
     if plan.row_splits > 1 and not merged:  # Blocks that split a row cannot sum it.
         return forward_after_moments(options, target, operands, moments(options, target, operands))
     inputs = _inputs(options, matrices, operands.parameters, merged=merged)
-    outputs = Outputs(matrices=written._asdict())
+    outputs = Outputs(matrices={"y": written.y, "total": written.total}, amax="y" if options.amax else None)
     return Results(**map_rows(formula, inputs, outputs, plan=plan, target=target, name=f"{options.name}_forward"))
 
 

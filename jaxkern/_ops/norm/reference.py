@@ -47,6 +47,7 @@ class BackwardOperands(NamedTuple):
 class Results(NamedTuple):
     y: Any
     total: Any = None  # gate * x + residual, if there is a residual.
+    amax: Any = None  # y's largest finite magnitude, if the options ask for it.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -59,6 +60,7 @@ class Options:
     dtype: np.dtype
     # None if the parameters are vectors. Otherwise they have x's shape without so many axes before its last.
     token_axes: int | None = None
+    amax: bool = False  # For an fp8 matmul of the result.
 
     @property
     def name(self) -> str:
@@ -68,6 +70,9 @@ class Options:
     def for_each_row(self) -> bool:
         """Whether every row has parameters of its own."""
         return self.token_axes == 0
+
+    def results(self, y: jax.Array, total: jax.Array | None) -> Results:
+        return Results(y.astype(self.dtype), total, precision.amax(lax.stop_gradient(y)) if self.amax else None)
 
     def for_tokens(self, parameter: jax.Array, like: jax.Array) -> jax.Array:
         """The parameter with the dtype and the rank of `like`."""
@@ -113,7 +118,7 @@ def norm(options: Options, operands: Operands) -> Results:
         y = (y - drift) * lax.rsqrt(jnp.where(variance < 0, 0, variance) + options.epsilon)
     else:
         y *= lax.rsqrt(jnp.mean(y * y, axis=-1, keepdims=True) + options.epsilon)
-    return Results(affine(options, y, scale, bias).astype(options.dtype), total=None if residual is None else x)
+    return options.results(affine(options, y, scale, bias), total=None if residual is None else x)
 
 
 @jax.custom_jvp
@@ -199,7 +204,7 @@ def add_layer_norm(
     options, operands = checked(
         x, scale, bias, gate, centre=True, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype
     )
-    return tuple(norm(options, operands.with_residual(residual)))
+    return norm(options, operands.with_residual(residual))[:2]
 
 
 def add_rms_norm(
@@ -216,4 +221,4 @@ def add_rms_norm(
     options, operands = checked(
         x, scale, gate=gate, centre=False, epsilon=epsilon, scale_offset=scale_offset, dtype=dtype
     )
-    return tuple(norm(options, operands.with_residual(residual)))
+    return norm(options, operands.with_residual(residual))[:2]

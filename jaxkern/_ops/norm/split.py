@@ -56,7 +56,7 @@ class Forward(Kernel):
         operands, (moments, total) = given
         y, _ = _normalised(self.options, operands.x if total is None else total, moments)
         y = reference.affine(self.options, y, operands.scale, operands.bias)
-        return Results(y.astype(self.options.dtype), total)
+        return self.options.results(y, total)
 
     def launch(self, target: Target, given: tuple[Operands, Measured]) -> Results:
         return launches.forward_after_moments(self.options, target, *given)

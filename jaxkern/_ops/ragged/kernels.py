@@ -88,7 +88,7 @@ class RaggedDot(_Ragged, Composite):
         return self.options.reference(operands)
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
-        x, matrix, groups = operands
+        x, matrix, groups = operands._replace(matrix=operands.matrix.astype(operands.x.dtype))
         kernel = Matmul(self.options, self.in_blocks, self.scanned, counted_by_explain=True)
         y = kernel(backend, MatmulOperands((Term(x, (matrix,)),), groups))
         if not differentiated:
@@ -99,7 +99,7 @@ class RaggedDot(_Ragged, Composite):
         (x, matrix, groups), dy = saved, dy.astype(dtypes.x)
         options = dataclasses.replace(self.options, dtype=None)
         for_x = Matmul(dataclasses.replace(options, transposed=not options.transposed), self.in_blocks, self.scanned)
-        for_matrix = MatrixCotangent(options, self.in_blocks)
+        for_matrix = MatrixCotangent(dataclasses.replace(options, dtype=dtypes.matrix), self.in_blocks)
         return Operands(
             x=None if matrix is None else for_x(backend, MatmulOperands((Term(dy, (matrix,)),), groups)),
             matrix=None if x is None else for_matrix(backend, CotangentOperands(x, dy, groups)),

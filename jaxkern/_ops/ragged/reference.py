@@ -68,7 +68,7 @@ class Groups(NamedTuple):
 
 class Operands(NamedTuple):
     x: Any
-    matrix: Any  # Of x's dtype.
+    matrix: Any  # Of x's dtype, unless `accelerate` wants its gradient in float32.
     groups: Groups
 
 

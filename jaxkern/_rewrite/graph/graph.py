@@ -21,7 +21,7 @@ from jaxkern._core import notes
 from jaxkern._core.op import OpWithBackward
 from jaxkern._core.primitive import Call, kernel_p
 from jaxkern._rewrite.graph import checkpoints, facts, marks, sources
-from jaxkern._rewrite.graph.nodes import Facts, Mismatch, Node, Value
+from jaxkern._rewrite.graph.nodes import MATMULS, Facts, Mismatch, Node, Value
 from jaxkern._rewrite.graph.replacement import Replacement
 
 _SUBSTANTIAL = {"dot_general", "conv_general_dilated", "scan", "while", kernel_p.name}
@@ -33,6 +33,8 @@ class Context(NamedTuple):
     eager: bool = False  # No jit encloses it, so a large jit inside it must stay one compiled program.
     policies: tuple[checkpoints.Policy, ...] = ()  # One for each checkpoint around it.
     skip: frozenset[str] = frozenset()
+    precision: str | None = None
+    returns_logits: bool = False  # Whether a loss reads its results. Only fp8 needs to know.
     refusal: str | None = None  # If given, nothing is replaced, and each op that is found gets this reason instead.
 
 
@@ -85,7 +87,12 @@ class Graph:
             return str(mismatch)
         old, leaves, first = list(replacement.old), jax.tree.leaves(replacement.inputs), len(self._nodes)
         position = max(x.node.position for x in (*old, *leaves) if x.node)
+        dots = [node for node in replacement.removed() if node.name in MATMULS] if self.context.precision else []
         new = self._add(jaxpr, leaves, source=at.source, position=position)
+        for node in self._nodes[first:]:
+            node.placed = True
+            if dots and node.name in MATMULS:
+                node.lowered, node.float8 = all(dot.lowered for dot in dots), all(dot.float8 for dot in dots)
         for before, after in zip(old, new, strict=True):
             after.notes += before.notes
             _postpone(before.users, position)

@@ -99,6 +99,8 @@ class Node:
             either of JAX's checkpoints, "identity" for a node that gives its operand, or "end".
         position: No lower than that of any node that it depends on.
         skipped: Whether `skip` names the op that it is part of.
+        placed: Whether a rule has put it there.
+        lowered, float8: Whether it is a matmul that `precision=` has taken from float32, or has chosen for fp8.
         previous_effect, next_effect: The nodes with effects form a chain, in the program's order.
     """
 
@@ -111,6 +113,9 @@ class Node:
     call: Call | Any = None  # For an op.
     live: bool = True
     skipped: bool = False
+    placed: bool = False
+    lowered: bool = False
+    float8: bool = False
     previous_effect: "Node | None" = None
     next_effect: "Node | None" = None
 
@@ -205,8 +210,8 @@ def is_matmul(node: Node) -> bool:
 
 
 def is_part_of(node: Node, op: str) -> bool:
-    """For an op of ours that is not one node, such as attention."""
-    return node.name == "inside_op" and innermost(str(node.eqn.source_info.name_stack)) == op
+    """Whether it is a call of this op of ours, or one of the nodes that such a call is made of."""
+    return node.name in ("op", "inside_op") and innermost(str(node.eqn.source_info.name_stack)) == op
 
 
 def is_attention(node: Node) -> bool:

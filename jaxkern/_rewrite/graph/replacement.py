@@ -10,7 +10,7 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jax.extend.core import Jaxpr
 
 from jaxkern._core.notes import Note
-from jaxkern._core.partition import varying_axes
+from jaxkern._core.partition import explicit_sharding, varying_axes
 from jaxkern._rewrite.graph import evaluate, marks
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value
 
@@ -121,7 +121,7 @@ def _fitted(y: jax.Array, aval: Any) -> jax.Array:
     if jax.typeof(y) == aval:
         return y
     y = y.astype(aval.dtype)
-    explicit = aval.sharding if aval.sharding.mesh.explicit_axes else None
+    explicit = explicit_sharding(aval)
     y = y if y.shape == aval.shape else lax.reshape(y, aval.shape, out_sharding=explicit)
     y = jax.reshard(y, explicit) if explicit and jax.typeof(y).sharding.spec != explicit.spec else y
     missing = aval.manual_axis_type.varying - varying_axes(y)

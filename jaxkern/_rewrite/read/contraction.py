@@ -132,6 +132,11 @@ class Contraction:
         return self._matrix_axes[1]
 
     @property
+    def summed_axes(self) -> tuple[Axes, Axes]:
+        """x's, and the matrix's that they meet."""
+        return tuple(self._dimension_numbers[0][1 - self.side]), self._matrix_axes[0]
+
+    @property
     def columns(self) -> int:
         return math.prod(self.matrix.shape[axis] for axis in self._matrix_axes[2])
 
@@ -177,7 +182,7 @@ class Contraction:
             return "a matmul has an added term that is no `x @ a @ b` of its own input; add it outside the op"
         if self.scale != 1:
             return f"a matmul's result is scaled by {self.scale:g}; scale its matrix instead"
-        if tuple(self._dimension_numbers[0][1 - self.side]) != (len(self.x.shape) - 1,) or self._moves_rows:
+        if self.summed_axes[0] != (len(self.x.shape) - 1,) or self._moves_rows:
             return "a matmul sums over other axes than its input's last, or reorders the rows; transpose outside the op"
         return arithmetic_obstacle(self.dot, self.side)
 

@@ -113,5 +113,5 @@ def _whole_groups(x: jax.Array | None, query: jax.Array) -> jax.Array | None:
 
 
 RULE: Rule[Attention] = Rule(
-    "attention", Phase.FIND, ("exp", "exp2", "op", "custom_jvp_call"), match, build, ops=(NAME,)
+    "attention", Phase.FIND, ("exp", "exp2", "op", "custom_jvp_call"), match, build, ops=(NAME,), needs_16_bits=True
 )

@@ -13,6 +13,7 @@ from jaxkern._ops.mlp.reference import Operands, Options
 from jaxkern._ops.ragged import reference as ragged
 from jaxkern._rewrite.graph import checkpoints, facts, walks
 from jaxkern._rewrite.graph.graph import Graph
+from jaxkern._rewrite.graph.lowering import uncast
 from jaxkern._rewrite.graph.nodes import MATMULS, Mismatch, Node, arithmetic_obstacle, is_matmul
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import activations, axes
@@ -86,7 +87,7 @@ class First:
             sums[is_bias] = sums[is_bias] + x if is_bias in sums else x
         inner = [projection.matmul.width, self.hidden][:: -1 if transposed else 1]
         matrix = projection.arranged(matrix, self.matrix.order, [self.experts, *inner])
-        return matrix, sums.get(True), jax.tree.map(lambda each: each.astype(matrix.dtype), sums.get(False))
+        return matrix, sums.get(True), jax.tree.map(lambda each: each.astype(self.x.value.dtype), sums.get(False))
 
 
 class Match(NamedTuple):
@@ -148,8 +149,10 @@ def build(found: Match) -> Replacement:
         y = kernel(Experts(options, backend=backend.requested(None)), name, operands)
         return axes.arranged(y, axes.joined([*down.batch, *down.free[1 - side], *down.free[side]]), down.result)
 
-    parameters = [(each.matrix.value, [term.value for term in each.projection.terms]) for each in firsts]
-    return Replacement([down.dot.output], experts, (first.x.value, parameters, last.value, down.group_sizes), op=name)
+    parameters = [(uncast(each.matrix.value), [term.value for term in each.projection.terms]) for each in firsts]
+    return Replacement(
+        [down.dot.output], experts, (first.x.value, parameters, uncast(last.value), down.group_sizes), op=name
+    )
 
 
 def _obstacle(graph: Graph, found: Match) -> str | None:
@@ -174,4 +177,4 @@ def _is_plain(matmul: Matmul) -> bool:
     return has_one_axis_of_rows and matmul.has_groups_of_rows and matmul.dot.params["group_offset"] is None
 
 
-RULE = Rule("experts", Phase.FIND, tuple(sorted(MATMULS)), match, build, drawback, ops=mlp.RULE.ops)
+RULE = Rule("experts", Phase.FIND, tuple(sorted(MATMULS)), match, build, drawback, ops=mlp.RULE.ops, needs_16_bits=True)

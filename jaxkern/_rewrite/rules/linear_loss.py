@@ -19,6 +19,7 @@ from jaxkern._ops.linear_loss.reference import Options
 from jaxkern._ops.softmax.loss_kernels import CrossEntropy
 from jaxkern._rewrite.graph.evaluate import rebind
 from jaxkern._rewrite.graph.graph import Graph
+from jaxkern._rewrite.graph.lowering import uncast
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_cast
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import contraction
@@ -86,7 +87,7 @@ def build(found: Match) -> Replacement:
     made += [f"vocabulary of {count} padded to {count + dot.padding(count)}"] * bool(dot.padding(count))
     made += [DROPPED_ROWS] * drops_rows
     made += ["logits stored only if the step reads them"] * returns_logits
-    made += ["tied table's two gradients added without a pass of their own"] * (table is not head.matrix)
+    made += ["tied table's two gradients added without a pass of their own"] * (table is not uncast(head.matrix))
     read = jax.tree.leaves(node.results._replace(terms=None))  # Only the plain loss's own merge needs that.
     old = [*read, *argmaxes, *[before.start] * returns_logits]
     inputs = contraction.Operands(head.x, table, before.bias), node.operands.labels
@@ -106,7 +107,7 @@ def _argmax(node: Node, to_loss: LogitsPreprocessing) -> LogitsPreprocessing | N
 
 def _tied(head: contraction.Contraction) -> tuple[Value, list[Node]]:
     """The float32 table that the matrix is a cast of, if only gathers share it, and those of them that read a cast."""
-    cast, untied = head.matrix.node, (head.matrix, list[Node]())
+    cast, untied = head.matrix.node, (uncast(head.matrix), list[Node]())
     if not (cast and is_cast(cast) and head.transposed and len(head.matrix.users) == 1):
         return untied
     table = cast.inputs[0]

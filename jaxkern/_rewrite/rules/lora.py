@@ -11,6 +11,7 @@ from jaxkern._ops.lora import kernels
 from jaxkern._ops.lora.reference import Operands, Options
 from jaxkern._rewrite.graph import checkpoints, facts, walks
 from jaxkern._rewrite.graph.graph import Graph
+from jaxkern._rewrite.graph.lowering import uncast
 from jaxkern._rewrite.graph.nodes import Node, is_cast, is_view, slice_index
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import axes
@@ -62,7 +63,7 @@ def build(found: Match) -> Replacement:
         (y,) = matmuls(operands._replace(x=x, adapters=(adapters[0]._replace(keep=keep),)))
         return [functools.reduce(dot.add_bias, [*biases, *map(jnp.ravel, terms[0])], y.astype(first.add.output.dtype))]
 
-    matrices, parameters = [each.matrix for each in siblings], [each.parameters for each in siblings]
+    matrices, parameters = [uncast(each.matrix) for each in siblings], [each.parameters for each in siblings]
     terms = [[term.value for term in each.terms] for each in siblings]
     old = [cut.output] if cut else [each.result for each in siblings]
     return Replacement(old, adapted, (first.x, matrices, tuple(each.bias for each in siblings), parameters, terms))
@@ -95,4 +96,4 @@ def _cut(found: Adapted) -> Node | None:
     return cut if is_plain else None
 
 
-RULE = Rule(kernels.NAME, Phase.FIND, ("add",), match, build, ops=(kernels.NAME,))
+RULE = Rule(kernels.NAME, Phase.FIND, ("add",), match, build, ops=(kernels.NAME,), needs_16_bits=True)

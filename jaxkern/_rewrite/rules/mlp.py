@@ -15,6 +15,7 @@ from jaxkern._ops.mlp.reference import Operands as MlpOperands
 from jaxkern._ops.mlp.reference import Options
 from jaxkern._rewrite.graph import facts, walks
 from jaxkern._rewrite.graph.graph import Graph
+from jaxkern._rewrite.graph.lowering import uncast
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_matmul, is_reshape
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import activations
@@ -36,7 +37,7 @@ class Match(NamedTuple):
 
 
 def match(graph: Graph, node: Node) -> Match | Refusal | None:
-    refusal, part_of = None, functools.cache(_part)
+    refusal, read_part = None, functools.cache(part_of)
     adapted = Adapted.around(node)
     if has_experts(node) or (adapted and adapted.dot is not node):
         return None
@@ -47,11 +48,11 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
         if not adapted and node is not max(filter(is_matmul, hidden.users), key=lambda dot: dot.output.size):
             continue
         try:
-            found = activations.activated(hidden, part_of)
+            found = activations.activated(hidden, read_part)
         except Mismatch as mismatch:
-            refusal = refusal or unread(hidden, str(mismatch), part_of, down.obstacle())
+            refusal = refusal or unread(hidden, str(mismatch), read_part, down.obstacle())
             continue
-        parts: list[Part] = list(filter(None, map(part_of, found.inputs)))
+        parts: list[Part] = list(filter(None, map(read_part, found.inputs)))
         last = [*adapted.input_steps, *adapted.nodes] if adapted else [node]
         if reason := _obstacle(graph, parts, down) or _leak(found, parts, down, last):
             return Refusal(name(len(parts)), reason, hidden.size)
@@ -61,9 +62,14 @@ def match(graph: Graph, node: Node) -> Match | Refusal | None:
 
 def drawback(found: Match) -> str | None:
     first = found.parts[0]
-    if first.shape[-1] != first.of.result.shape[-1] and device_count([first.of.result.aval]) > 1:
+    if splits_columns(first):
         return "gate and up share an axis that may be split over devices, so that slicing their matrix would move it"
     return first.of.drawback()
+
+
+def splits_columns(part: Part) -> bool:
+    """Whether it is cut from an axis that devices may share."""
+    return part.shape[-1] != part.of.result.shape[-1] and device_count([part.of.result.aval]) > 1
 
 
 def build(found: Match) -> Replacement:
@@ -76,7 +82,7 @@ def build(found: Match) -> Replacement:
     def mlp(x: jax.Array, firsts: list[Any], last: Operands[jax.Array], own: Any, terms: list[jax.Array]) -> Any:
         rows = x.shape[:-1]
         matrices, biases, adapters, addends = zip(
-            *(_flat(part, *each) for part, each in zip(parts, firsts, strict=True)), strict=True
+            *(flat(part, *each) for part, each in zip(parts, firsts, strict=True)), strict=True
         )
         adapter, bias = adapted.adapter(own) if adapted else (None, None)
         if adapter and adapter.keep is not None:
@@ -87,16 +93,20 @@ def build(found: Match) -> Replacement:
         return adapted.finished(y, bias, terms) if adapted else y if down.side else jnp.moveaxis(y, -1, 0), hidden
 
     firsts = [
-        (each.operands._replace(x=None), each.adapted and each.adapted.parameters, each.addends)  # type: ignore[arg-type]
+        (
+            Operands(None, uncast(each.matrix), each.operands.bias),
+            each.adapted and each.adapted.parameters,
+            each.addends,
+        )
         for each in (part.of for part in parts)
     ]
-    last = Operands(None, down.matrix, adapted and adapted.bias)
+    last = Operands(None, uncast(down.matrix), adapted and adapted.bias)
     own, terms = (adapted.parameters, [term.value for term in adapted.terms]) if adapted else (None, [])
     old = [adapted.result if adapted else down.result, *[down.x] * returns_hidden]
     return Replacement(old, mlp, (parts[0].of.x, firsts, last, own, terms), op=op_name)
 
 
-def _flat(
+def flat(
     part: Part, arrays: Operands[jax.Array], own: Parameters[jax.Array], addends: tuple[jax.Array, ...]
 ) -> tuple[jax.Array, jax.Array | None, lora.Adapter | None, jax.Array | None]:
     """The matrix, the bias, the adapter and the addend of these columns."""
@@ -121,7 +131,7 @@ def name(inputs: int) -> str:
     return "gated_mlp" if inputs > 1 else "mlp"
 
 
-def _part(value: Value) -> Part | None:
+def part_of(value: Value) -> Part | None:
     """The columns of a matmul that are this value's last axis."""
     whole = Contraction.of(value)
     part = Part.whole(whole) if whole else Part.giving(walks.behind(value, is_reshape))
@@ -154,14 +164,20 @@ def dtype_obstacle(x: Value, hidden: Value) -> str | None:
     return None if x.dtype == hidden.dtype else f"the first matmul is of {x.dtype} and the last of {hidden.dtype}"
 
 
-def _leak(found: activations.Activated, parts: list[Part], down: Contraction, last: list[Node]) -> str | None:
-    """`last` are the nodes from the hidden layer to the result."""
+def first_nodes(found: activations.Activated, parts: list[Part]) -> list[Node]:
+    """From the first matmuls to the hidden layer."""
     nodes = [*found.nodes, *(node for part in parts for node in part.of.nodes)]
     results = {part.of.result for part in parts}
     nodes += (node for x in found.inputs for node in walks.chain(x, lambda node: results.isdisjoint(node.outputs)))
+    return nodes
+
+
+def _leak(found: activations.Activated, parts: list[Part], down: Contraction, last: list[Node]) -> str | None:
+    """`last` are the nodes from the hidden layer to the result."""
+    nodes = first_nodes(found, parts)
     if down.dot.inputs[down.side].node in nodes:
         return "the hidden layer is also used as the last matrix"
     return down.x.pinned or walks.leak([*nodes, *last], [down.x, last[-1].output])
 
 
-RULE = Rule("mlp", Phase.FIND, ("dot_general",), match, build, drawback, ops=("mlp", "gated_mlp"))
+RULE = Rule("mlp", Phase.FIND, ("dot_general",), match, build, drawback, ops=("mlp", "gated_mlp"), needs_16_bits=True)

@@ -12,6 +12,7 @@ from jaxkern._ops.ragged import kernels
 from jaxkern._ops.ragged.reference import NAME, Groups, Operands, Options
 from jaxkern._rewrite.graph import facts
 from jaxkern._rewrite.graph.graph import Graph
+from jaxkern._rewrite.graph.lowering import uncast
 from jaxkern._rewrite.graph.nodes import FLOATS, OWN_ALGORITHM, Node, names_algorithm
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import axes
@@ -45,6 +46,9 @@ def build(found: Match) -> Replacement:
     else:
         of_left, of_right = [width, axes.joined(matmul.free[0])], [width, columns]
 
+    matrix = uncast(right.value) if matmul.has_groups_of_rows else right.value
+    is_uncast = matrix is not right.value
+
     def one_example(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
         groups, op = Groups.of(sizes, len(a)), kernels.best(options, dtype, None)
         if matmul.has_groups_of_rows:
@@ -54,14 +58,17 @@ def build(found: Match) -> Replacement:
 
     def ragged_dot(a: jax.Array, b: jax.Array, sizes: jax.Array) -> jax.Array:
         a, b = (
-            axes.arranged(x.astype(dtype), operand.order, [*examples, *own], full=True)
-            for x, operand, own in [(a, left, of_left), (b, right, of_right)]
+            axes.arranged(x, operand.order, [*examples, *own], full=True)
+            for x, operand, own in [
+                (a.astype(dtype), left, of_left),
+                (b if is_uncast else b.astype(dtype), right, of_right),
+            ]
         )
         sizes = jnp.broadcast_to(sizes, (*a.shape[:-2], sizes.shape[-1]))
         y = functools.reduce(lambda f, _: jax.vmap(f), examples, one_example)(a, b, sizes)
         return y if matmul.has_groups_of_rows else jnp.moveaxis(y, -3, 0)
 
-    return Replacement([dot.output], ragged_dot, (left.value, right.value, dot.inputs[2]))
+    return Replacement([dot.output], ragged_dot, (left.value, matrix, dot.inputs[2]))
 
 
 def _obstacle(matmul: Matmul) -> str | None:

@@ -4,6 +4,8 @@ from typing import NamedTuple
 
 import jax
 
+from jaxkern._ops.bfloat16 import ops as bfloat16
+from jaxkern._ops.float8 import reference as float8
 from jaxkern._ops.lora import kernels as lora
 from jaxkern._ops.ragged import reference as ragged
 from jaxkern._rewrite.graph import evaluate, walks
@@ -55,7 +57,7 @@ def _is_matmuls(value: Value) -> bool:
 
 def _is_matmul(node: Node) -> bool:
     return node.name in ("dot_general", "conv_general_dilated") or any(
-        is_part_of(node, op.NAME) for op in (lora, ragged)
+        is_part_of(node, op.NAME) for op in (lora, ragged, bfloat16, float8)
     )
 
 

@@ -15,7 +15,7 @@ from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Node, Value, is_part_of, is_rearrangement
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read.adapters import Adapted
-from jaxkern._rewrite.rules import mlp
+from jaxkern._rewrite.rules import float8, mlp
 from jaxkern._rewrite.rules.rule import Phase, Rule, changes
 from jaxkern._rewrite.rules.separate_matmuls import aliases
 
@@ -54,7 +54,8 @@ def build(found: Match) -> Replacement:
 def _may_be_matmul(value: Value) -> bool:
     """XLA looks into a checkpoint's forward pass."""
     node = walks.behind(value, lambda node: is_rearrangement(node) or _adds_vector(node)).node
-    return bool(node and (node.name in ("dot_general", "remat2") or any(is_part_of(node, op) for op in mlp.RULE.ops)))
+    ops = (*mlp.RULE.ops, *float8.DENSE.ops)
+    return bool(node and (node.name in ("dot_general", "remat2") or any(is_part_of(node, op) for op in ops)))
 
 
 def _adds_vector(node: Node) -> bool:

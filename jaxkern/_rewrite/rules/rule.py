@@ -39,6 +39,7 @@ class Rule[Match]:
         match: What the code at a node computes. None if it is nothing like the op.
         drawback: Why the replacement would not pay, if it would not.
         build: None for a rule that only refuses.
+        needs_16_bits: Whether `precision=` is a way out where it refuses float32.
     """
 
     name: str
@@ -48,6 +49,7 @@ class Rule[Match]:
     build: Callable[[Match], Replacement] | None = None
     drawback: Callable[[Match], str | None] = lambda _: None
     ops: tuple[str, ...] = ()
+    needs_16_bits: bool = False
 
 
 def kernel(op: Op, name: str, operands: Any, backend: backends.Backend | None = None) -> Any:

@@ -32,11 +32,11 @@ def match(graph: Graph, node: Node) -> Match | None:
 def build(found: Match) -> Replacement:
     norm, options = found.norm, found.norm.call.kernel.options
 
-    def norm_and_skip(operands: Operands) -> tuple[jax.Array, jax.Array]:
-        y, x = kernel(NormWithSkip(options), options.name, operands, norm.call.backend)
-        return y, streams.depending_only_on(x, operands.x)
+    def norm_and_skip(operands: Operands) -> tuple[jax.Array, jax.Array | None, jax.Array]:
+        y, x, amax = kernel(NormWithSkip(options), options.name, operands, norm.call.backend)
+        return y, amax, streams.depending_only_on(x, operands.x)
 
-    return Replacement([norm.results.y], norm_and_skip, (norm.operands,), hands_on=(norm.operands.x, found.adds))
+    return Replacement(norm.outputs, norm_and_skip, (norm.operands,), hands_on=(norm.operands.x, found.adds))
 
 
 RULE = Rule("skip_connection", Phase.FUSE, ("op",), match, build)

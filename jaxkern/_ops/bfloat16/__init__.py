@@ -1,0 +1,1 @@
+"""A float32 matmul on bfloat16 operands, which `accelerate` places. It has no public function."""

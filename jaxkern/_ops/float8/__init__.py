@@ -1,0 +1,1 @@
+"""Matmuls in fp8, which `accelerate` places. They have no public function."""
