@@ -6,7 +6,7 @@ import os
 import pathlib
 import sys
 
-from benchmarks import adam, distributions, experts, harness, modulated, norms, report, rope, rows, saved
+from benchmarks import adam, distributions, experts, harness, modulated, norms, quantize, report, rope, rows, saved
 
 OPS = {
     **dict.fromkeys(("adam", "adam_wrapped", "adam_16_bits", "adam_8_bits"), adam.cases),
@@ -16,6 +16,7 @@ OPS = {
     **dict.fromkeys((*rows.WIDTHS, "dequantize_awq"), rows.cases),
     **dict.fromkeys(distributions.OPS, distributions.cases),
     "ragged_dot": experts.cases,
+    "quantize": quantize.cases,
 }
 
 

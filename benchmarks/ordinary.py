@@ -15,7 +15,7 @@ dense = functools.partial(nn.Dense, dtype=BF16)
 
 
 def attention(q: jax.Array, k: jax.Array, v: jax.Array, *, causal: bool = True) -> jax.Array:
-    implementation: Any = "cudnn" if jax.default_backend() == "gpu" else "xla"
+    implementation: Any = "cudnn" if jax.default_backend() == "gpu" and q.dtype == BF16 else "xla"
     heads = jax.nn.dot_product_attention(q, k, v, is_causal=causal, implementation=implementation)
     return heads.reshape(*q.shape[:2], -1)
 
@@ -58,6 +58,8 @@ class Shape:
     hidden: int
     head_norms: bool = False
     theta: float = 1e6
+    dtype: Any = BF16
+    dot: Any = None  # A module that takes the place of each layer's `dot_general`.
 
 
 class LlamaLayer(nn.Module):
@@ -65,7 +67,8 @@ class LlamaLayer(nn.Module):
 
     @nn.compact
     def __call__(self, x: jax.Array, _: None = None) -> tuple[jax.Array, None]:
-        shape, linear = self.shape, functools.partial(dense, use_bias=False)
+        shape = self.shape
+        linear = functools.partial(nn.Dense, use_bias=False, dtype=shape.dtype, dot_general_cls=shape.dot)
         h = RMSNorm()(x)
         counts = shape.heads, shape.kv_heads, shape.kv_heads
         q, k, v = (linear(count * shape.head_width)(h).reshape(*x.shape[:2], count, -1) for count in counts)
@@ -82,7 +85,7 @@ class Llama(LanguageModel):
 
     @nn.compact
     def logits(self, tokens: jax.Array) -> jax.Array:
-        embed = nn.Embed(self.vocabulary, self.shape.width, dtype=BF16)
+        embed = nn.Embed(self.vocabulary, self.shape.width, dtype=self.shape.dtype)
         x = embed(tokens)
         if self.scan_and_remat:
             layer = nn.remat(LlamaLayer, prevent_cse=False)

@@ -196,6 +196,17 @@ def curve_table(run: Run) -> str:
     return table(["examples/train.py", "final loss", "largest gap to stock"], rows)
 
 
+def float8_curve_table(run: Run) -> str:
+    """The mean loss over the last 250 steps. The two runs of a seed get the same weights and batches."""
+    final = {name: np.mean(losses[-250:]) for name, losses in run["losses"].items()}
+
+    def row(seed: str) -> list[str]:
+        wide, narrow = (final[f"{name}, {seed}"] for name in ("bfloat16", "float8"))
+        return [seed, f"{wide:.4f}", f"{narrow:.4f}", f"{narrow - wide:+.4f}"]
+
+    return table(["final loss", "bfloat16", "float8", "gap"], map(row, ("seed 0", "seed 1")))
+
+
 def main() -> None:
     from benchmarks.charts import draw  # Only here, so that timing needs no matplotlib.
 
@@ -223,6 +234,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "attention": attention_table,
             "rewrite": rewrite_table,
             "curves": curve_table,
+            "float8_curves": float8_curve_table,
         }
         texts = [
             special[part](runs[name]) if part in special else op_table(runs[name], part, few=True) for part in parts

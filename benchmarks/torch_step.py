@@ -1,5 +1,6 @@
 """The train step of `ordinary.Llama` in PyTorch, with each layer and the loss compiled."""
 
+import gc
 import time
 from typing import Any
 
@@ -69,10 +70,14 @@ class Llama(nn.Module):
         return functional.cross_entropy(logits.flatten(0, 1).float(), labels.flatten())
 
 
-def trainer(model: Any, device: str) -> Any:
+def trainer(model: Any, device: str, *, float8: bool = False) -> Any:
     """A function that takes one step and returns its loss."""
     with torch.device(device):
         net, tokens = Llama(model), torch.tensor(model.batch()).long()
+    if float8:
+        from torchao.float8 import convert_to_float8_training
+
+        convert_to_float8_training(net)  # The head is no module, so it stays.
     optimizer = torch.optim.AdamW(net.parameters(), lr=3e-4, weight_decay=1e-4, fused=True)
 
     def step() -> torch.Tensor:
@@ -87,14 +92,17 @@ def trainer(model: Any, device: str) -> Any:
     return step
 
 
-def prepare(model: Any) -> steps.Measure:
-    """PyTorch compiles by running, which needs the step's memory, so all of it waits for its turn."""
+def prepare(model: Any, *, float8: bool = False) -> steps.Measure:
+    """PyTorch compiles by running. Two layers give the code of all, and leave memory for the other processes."""
+    start = time.perf_counter()
+    float(trainer(model.clone(layers=2), "cuda", float8=float8)())
+    compile_s = time.perf_counter() - start
+    gc.collect()
+    torch.cuda.empty_cache()
 
     def measure() -> dict[str, Any]:
-        step, start = trainer(model, "cuda"), time.perf_counter()
-        losses = [float(step())]
-        compile_s = time.perf_counter() - start
-        losses += [float(step()) for _ in range(9)]
+        step = trainer(model, "cuda", float8=float8)
+        losses = [float(step()) for _ in range(10)]
         torch.cuda.reset_peak_memory_stats()
 
         def timed(count: int = 10) -> float:

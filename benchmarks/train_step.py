@@ -29,7 +29,9 @@ def create(model: Any, way: str) -> Any:
 
 
 def step(way: str, state: Any, batch: Any) -> tuple[Any, jax.Array]:
-    loss_fn = state.apply_fn if way == "stock" else jk.accelerate(state.apply_fn)
+    """`way` is "stock", "accelerate", or a precision for that."""
+    precision: Any = None if way in SAME_OPTIONS else way
+    loss_fn = state.apply_fn if way == "stock" else jk.accelerate(state.apply_fn, precision=precision)
     loss, grads = jax.value_and_grad(loss_fn)(state.params, batch)
     return state.apply_gradients(grads=grads), loss
 

@@ -39,6 +39,7 @@ class Size:
 SMALL = Size(width=64, layers=2, context=64, batch=16, steps=400, learning_rate=6e-3, dtype=jnp.float32)
 LARGE = Size(width=768, layers=6, context=512, batch=32, steps=400, learning_rate=6e-4, dtype=jnp.bfloat16)
 HEAD = 64
+SIZE_OPTIONS = ("width", "layers", "batch")
 BFLOAT16_RECIPES = {
     "master": lambda seed: {"master_weights": True, "mu_dtype": jnp.float32, "nu_dtype": jnp.float32},
     "stochastic": lambda seed: {"seed": seed},  # Stochastic rounding is the default.
@@ -88,14 +89,14 @@ def create_state(size: Size, args: argparse.Namespace) -> Any:
     return linen.TrainState.create(apply_fn=model.apply, params=params, tx=optim.adamw(**settings))  # Changed.
 
 
-@functools.partial(jax.jit, static_argnames="stock", donate_argnums=0)  # Donation lets the optimizer work in place.
-def train_step(state: Any, windows: jax.Array, stock: bool) -> tuple[Any, jax.Array]:
+@functools.partial(jax.jit, static_argnames=("stock", "precision"), donate_argnums=0)  # The optimizer works in place.
+def train_step(state: Any, windows: jax.Array, stock: bool, precision: Any = None) -> tuple[Any, jax.Array]:
     def loss_fn(params: Any) -> jax.Array:
         logits = state.apply_fn(params, windows[:, :-1]).astype(jnp.float32)
         return optax.softmax_cross_entropy_with_integer_labels(logits, windows[:, 1:]).mean()
 
     if not stock:
-        loss_fn = jk.accelerate(loss_fn)  # Changed.
+        loss_fn = jk.accelerate(loss_fn, precision=precision)  # Changed.
     loss, grads = jax.value_and_grad(loss_fn)(state.params)
     return state.apply_gradients(grads=grads), loss
 
@@ -137,6 +138,9 @@ def parse_arguments() -> argparse.Namespace:
         help="or bfloat16 weights, with a float32 master copy or with stochastic rounding",
     )
     parser.add_argument("--moment-bits", type=int, choices=[8], help="store Adam's moments in 8 bits")
+    parser.add_argument("--precision", choices=["bfloat16", "float8"], help="of the large matmuls, on a GPU")
+    for name in SIZE_OPTIONS:
+        parser.add_argument(f"--{name}", type=int, metavar="N", help=f"default on a GPU: {getattr(LARGE, name)}")
     parser.add_argument("--seed", type=int, default=0)
     parser.add_argument("--log", type=pathlib.Path, metavar="FILE", help="save the losses and the step time as JSON")
     parser.add_argument(
@@ -146,8 +150,13 @@ def parse_arguments() -> argparse.Namespace:
         help="run on several hosts: HOST:PORT PROCESSES INDEX, or nothing under Slurm, MPI or Kubernetes",
     )
     args = parser.parse_args()
-    if args.steps is not None and args.steps < 1:
-        parser.error(f"--steps must be at least 1; got {args.steps}")
+    for name in ("steps", *SIZE_OPTIONS):
+        if (number := getattr(args, name)) is not None and number < 1:
+            parser.error(f"--{name} must be at least 1; got {number}")
+    if args.width and args.width % HEAD:
+        parser.error(f"--width must be a multiple of {HEAD}; got {args.width}")
+    if args.stock and args.precision:
+        parser.error("--precision is an argument of accelerate, which --stock leaves out")
     if args.stock and args.weights != "float32":
         parser.error("optax has no 16-bit training, so --stock needs --weights float32")
     if args.stock and args.moment_bits:
@@ -164,6 +173,7 @@ def main() -> None:
     if args.distributed is not None:
         jax.distributed.initialize(*args.distributed[:1], *map(int, args.distributed[1:]))
     size = LARGE if jax.default_backend() == "gpu" else SMALL
+    size = dataclasses.replace(size, **{name: getattr(args, name) for name in SIZE_OPTIONS if getattr(args, name)})
     steps, batch, leads = args.steps or size.steps, size.batch * jax.device_count(), jax.process_index() == 0
     text = read_text(args.text, size.context + 1)
 
@@ -177,14 +187,14 @@ def main() -> None:
         windows = text[starts + np.arange(size.context + 1)].astype(np.int32)
         return jax.make_array_from_callback(windows.shape, jax.NamedSharding(mesh, jax.P("batch")), windows.__getitem__)
 
-    windows = next_batch()
+    windows, take_step = next_batch(), functools.partial(train_step, stock=args.stock, precision=args.precision)
     if leads:
         count = sum(x.size for x in jax.tree.leaves(state.params))
         print(
             f"{count / 1e6:.2f}M parameters, {len(text)} bytes on {jax.device_count()} x {jax.devices()[0].device_kind}"
         )
-        print("stock flax and optax" if args.stock else jk.explain(train_step, state, windows, stock=False))
-    state, loss = train_step(state, windows, args.stock)
+        print("stock flax and optax" if args.stock else jk.explain(take_step, state, windows))
+    state, loss = take_step(state, windows)
 
     losses = []
     columns = (progress.BarColumn(), progress.MofNCompleteColumn(), progress.TextColumn("{task.description}"))
@@ -192,7 +202,7 @@ def main() -> None:
         task = bar.add_task("", total=steps, completed=1)
         started = time.perf_counter()
         for step in range(1, steps):
-            previous, (state, loss) = loss, train_step(state, next_batch(), args.stock)
+            previous, (state, loss) = loss, take_step(state, next_batch())
             losses.append(float(previous))  # One step behind, so that the device never waits for the host.
             if step == min(5, steps - 1):  # Time from here, when every compilation is over.
                 started, first = time.perf_counter(), step

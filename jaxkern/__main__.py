@@ -45,6 +45,14 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         for got, want in zip(*map(jax.tree.leaves, results), strict=True):  # A tie may round to either code.
             np.testing.assert_allclose(np.float32(got), want, rtol=2e-6, atol=1 if got.itemsize == 1 else 2e-6)
 
+    def float8() -> None:
+        """With sizes at which "auto" takes it, if there is a GPU."""
+        shapes = [(4096, 2048), *[(2048, 2048)] * 2] if rows > 1000 else [(256, 256)] * 3
+        x, up, down = (normal(*shape).astype(jnp.bfloat16) / jnp.bfloat16(32) for shape in shapes)
+        assert_matches_reference(
+            jk.accelerate(lambda *a: jax.nn.gelu(a[0] @ a[1]) @ a[2], precision="float8"), x, up, down
+        )
+
     x, wide, heads = normal(rows, 768).astype(jnp.bfloat16), normal(rows // 8 + 1, 8197), normal(2, rows, 3, 64)
     narrow, up = x[:, :200], normal(200, 1032) / 14  # With a matrix this small, "auto" takes the fused matmul.
     length = min(rows, 300)
@@ -72,7 +80,7 @@ def _checks(rows: int) -> dict[str, Callable[[], None]]:
         (jk.dequantize_awq, words(64, 16), normal(2, 128).astype(np.float16), words(2, 16)),
     ]
     ops = {call[0].__name__: partial(assert_matches_reference, *call) for call in calls}
-    return ops | {"optim.adamw": adam, "optim.adamw, 8 bits": adam_in_8_bits}
+    return ops | {"optim.adamw": adam, "optim.adamw, 8 bits": adam_in_8_bits, 'precision="float8"': float8}
 
 
 def main() -> int:

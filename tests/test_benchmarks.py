@@ -22,7 +22,9 @@ from benchmarks import (
     harness,
     modulated,
     ordinary,
+    precision,
     products,
+    quantize,
     rope,
     steps,
     sweep,
@@ -182,6 +184,23 @@ def test_the_contenders_of_ragged_dot_agree(count, routing):
     inputs = job.inputs()
     for contender in job.contenders().values():
         assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance)
+
+
+@pytest.mark.parametrize("kind", quantize.KINDS)
+def test_each_quantising_case_times_one_kernel(kind):
+    job = quantize.Quantizing("quantize", 256, 128, kind)
+    assert len(cuda_kernels(functools.partial(job._run, "mosaic"), *job.inputs(), job._maximum)) == 1
+    assert job.bytes == 256 * 128 * {"bfloat16": 4, "float32": 6, "gated SiLU's maxima": 4}.get(kind, 8)
+
+
+@pytest.mark.parametrize("name", precision.MODELS)
+@pytest.mark.slow
+def test_precision_reaches_the_benchmarks_models(name):
+    model = precision.MODELS[name].clone(layers=1)
+    way = precision.ways(model)[2]
+    state = jax.eval_shape(functools.partial(train_step.create, model, way))
+    found = kernels(functools.partial(train_step.step, way), state, model.batch())
+    assert found["float8_matmul"] == 7 if way == "float8" else found["gated_mlp"] == 1
 
 
 def test_a_contender_with_a_wrong_result_gets_no_time():

@@ -33,6 +33,19 @@ def test_trains_on_a_file_as_stock_does(monkeypatch, tmp_path, capsys):
         assert re.search(f"^{op} +[0-9]+ +yes .*train.py:[0-9]+", output, re.MULTILINE)
 
 
+@pytest.mark.slow
+def test_precision_reaches_accelerate(monkeypatch, capsys):
+    run(monkeypatch, "--steps", 1, "--precision", "bfloat16", "--width", 128, "--layers", 1)
+    assert re.search("^bfloat16 .*train.py:[0-9]+ +lowered from float32", capsys.readouterr().out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("flags", [["--stock", "--precision", "float8"], ["--width", 100], ["--layers", 0]])
+def test_bad_options_are_named(monkeypatch, capsys, flags):
+    with pytest.raises(SystemExit):
+        run(monkeypatch, *flags)
+    assert flags[-2] in capsys.readouterr().err.splitlines()[-1]
+
+
 @pytest.mark.parametrize(
     ("name", "message"),
     [("missing", "cannot read .*missing: No such file"), ("short", "has 2 bytes"), ("utf-16", "has NUL characters")],
