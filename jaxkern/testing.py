@@ -16,7 +16,7 @@ __all__ = ["assert_matches_reference"]
 
 # Relative L2 error. Sums over rows and softmax get 1e-5 in float32.
 _TOLERANCES = {"float64": 1e-12, "float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3, "float8_e4m3fn": 4e-2}
-_WITH_PRODUCTS = ("gated_mlp", "mlp", "linear_cross_entropy", "dot_product_attention")
+_WITH_PRODUCTS = ("gated_mlp", "mlp", "ragged_dot", "linear_cross_entropy", "dot_product_attention")
 _ROUNDINGS = 4  # Each of two programs errs at each of a few roundings.
 
 
