@@ -3,6 +3,7 @@
 import contextlib
 import gc
 import re
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -11,6 +12,8 @@ import pytest
 
 import jaxkern as jk
 from jaxkern._gpu import card
+from jaxkern._ops.float8 import plans as float8_plans
+from jaxkern._rewrite import precision
 
 F32, BF16, F16 = jnp.float32, jnp.bfloat16, jnp.float16
 TOLERANCES = {"float32": 2e-6, "float16": 5e-4, "bfloat16": 4e-3}
@@ -246,6 +249,14 @@ def awq_oracle(qweight, scales, qzeros):
 
 
 E4M3, E5M2 = np.dtype(jnp.float8_e4m3fn), np.dtype(jnp.float8_e5m2)
+
+
+@contextlib.contextmanager
+def lowering_any_size():
+    """`precision=` takes every matmul for large, unless it has an axis of 1 or 2."""
+    least = {"_MIN_FREE": 3, "_MIN_WIDTH": 3, "_MIN_WORK": 1, "_MIN_SCORES": 1}
+    with mock.patch.multiple(precision, **least), mock.patch.object(float8_plans, "drawback", lambda *_: None):
+        yield
 
 
 def float8_oracle(x, dtype=E4M3):

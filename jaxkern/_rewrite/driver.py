@@ -2,16 +2,14 @@
 
 import functools
 import weakref
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
-from jax import export, lax
-from jax.extend.core import Jaxpr, Primitive, jaxpr_as_fun
+from jax import export
+from jax.extend.core import Jaxpr, jaxpr_as_fun
 
 from jaxkern._core import backend, notes
-from jaxkern._core.primitive import kernel_p
-from jaxkern._ops.float8 import kernels as float8
 from jaxkern._rewrite import hoist, precision, streams
 from jaxkern._rewrite.graph import checkpoints, evaluate, facts
 from jaxkern._rewrite.graph.canonical import canonicalize
@@ -37,26 +35,22 @@ def apply(graph: Graph, *phases: Phase) -> None:
     if any(export.is_symbolic_dim(size) for value in values for size in value.shape):
         return
     canonicalize(graph)
-    if Phase.TUNE in phases and (graph.context.precision or notes.explaining.value):
-        said = precision.apply(graph)
-        if graph.context.precision:
-            canonicalize(graph)
-    else:
-        said = []
+    of_matmuls = precision.apply(graph) if Phase.TUNE in phases else []
     for rule in (rule for rule in RULES if rule.phase in phases):
         for node in graph.named(*rule.roots):
             if node.live and (refusal := _tried(rule, graph, node)):
-                size = refusal.size or max(value.size for value in (*node.inputs, *node.outputs))
-                is_late = rule.phase == Phase.FIND and "jvp(" in str(node.source.name_stack)
-                note = notes.Note(refusal.op, DIFFERENTIATED if is_late else refusal.reason, size=size)
-                if "float32" in note.reason and not graph.context.precision and rule.needs_16_bits:
-                    note = note._replace(reason=f"{note.reason}; {precision.WAY_OUT}")
-                node.output.notes.append(
-                    note if rule.ops else note._replace(reason=f"not made: {note.reason}", kind="change")
-                )
-    # The matmuls' own results may be gone by now.
-    for value in [x for x in graph.end.inputs if x.node][:1]:
-        value.notes += said
+                node.output.notes.append(_note(rule, graph, node, refusal))
+    for result in [x for x in graph.end.inputs if x.node][:1]:  # The matmuls' own results may be gone by now.
+        result.notes += of_matmuls
+
+
+def _note(rule: Rule[Any], graph: Graph, node: Node, refusal: Refusal) -> notes.Note:
+    reason, size = refusal.reason, refusal.size or max(value.size for value in (*node.inputs, *node.outputs))
+    if rule.phase == Phase.FIND and "jvp(" in str(node.source.name_stack):
+        reason = DIFFERENTIATED
+    if rule.needs_16_bits and "float32" in reason and not graph.context.precision:
+        reason += f"; {precision.WAY_OUT}"
+    return notes.Note(refusal.op, reason if rule.ops else f"not made: {reason}", "miss" if rule.ops else "change", size)
 
 
 def _tried(rule: Rule[Any], graph: Graph, node: Node) -> Refusal | None:
@@ -134,9 +128,11 @@ def _with_new_bodies(node: Node, outer: Context) -> evaluate.Evaluator | None:
     own = (params["policy"],) if node.name == "remat2" else ()
     is_float8 = outer.precision == "float8"
     returns_logits = is_float8 and any(roles.are_logits(x, returns_logits=outer.returns_logits) for x in node.outputs)
-    context = outer._replace(eager=False, policies=(*outer.policies, *own), returns_logits=returns_logits)
+    context = outer._replace(
+        eager=False, policies=(*outer.policies, *own), is_outermost=False, returns_logits=returns_logits
+    )
     if is_float8 and own and params["policy"]:
-        params["policy"] = _seeing_float8(params["policy"])
+        params["policy"] = precision.seeing_float8(params["policy"])
     for key, each in found.items():
         if node.name == "shard_map":  # Its body can be traced only inside it.
             return jax.shard_map(
@@ -157,18 +153,6 @@ def _with_new_bodies(node: Node, outer: Context) -> evaluate.Evaluator | None:
             params = checkpoints.equation_params(node.eqn, params) if node.name == "remat2" else params
             return lambda *arrays: evaluate.rebind(node, arrays, params)
     return None
-
-
-@functools.cache
-def _seeing_float8(policy: Callable[..., object]) -> Callable[..., object]:
-    """A checkpoint's policy that treats an fp8 matmul as the `dot_general` that it stands for."""
-
-    def saves(primitive: Primitive, *avals: Any, **params: Any) -> object:
-        if primitive is kernel_p and isinstance(params["call"].kernel, float8.Matmul):
-            return policy(lax.dot_general_p, *avals[:2], dimension_numbers=(((1,), (1,)), ((), ())), precision=None)
-        return policy(primitive, *avals, **params)
-
-    return saves
 
 
 def _in_shard_map(jaxpr: Jaxpr, known: list[Facts], context: Context, *arrays: jax.Array) -> Sequence[jax.Array]:

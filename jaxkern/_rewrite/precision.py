@@ -1,25 +1,33 @@
 """`precision=`: chooses each matmul's precision before any rule runs.
 
 A float32 matmul is written as a mixed-precision model would have it, so the rules find their ops around it. Those
-that no op takes get their float32 results back in `rules/bfloat16.py`. `rules/float8.py` takes those chosen for fp8.
+that no op takes get their float32 gradients back in `rules/bfloat16.py`. `rules/float8.py` takes those chosen for fp8.
 """
 
+import functools
 import math
-from typing import Literal, get_args
+from collections.abc import Callable
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.extend.core import Primitive
 
 from jaxkern._core import backend
-from jaxkern._core.notes import Note
+from jaxkern._core.notes import Note, explaining
+from jaxkern._core.primitive import kernel_p
 from jaxkern._ops.float8 import plans
+from jaxkern._ops.float8.kernels import Matmul
+from jaxkern._ops.float8.reference import NAME
 from jaxkern._rewrite.graph import lowering, sources, walks
+from jaxkern._rewrite.graph.canonical import canonicalize
 from jaxkern._rewrite.graph.evaluate import rebind
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import FLOATS, MATMULS, Node, Value, is_matmul, is_reshape, is_view
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import roles
+from jaxkern._rewrite.read.adapters import Adapted
 from jaxkern._rewrite.read.roles import Sizes
 
 Precision = Literal["bfloat16", "float8"]
@@ -37,8 +45,9 @@ def checked_precision(precision: object) -> Precision | None:
 
 def apply(graph: Graph) -> list[Note]:
     """Returns what `explain` says of each matmul, but for those that fp8's rules will speak for."""
+    if not (asked := graph.context.precision) and not explaining.value:
+        return []
     dots = [node for node in graph.named(*sorted(MATMULS)) if is_matmul(node) and _is_float(node)]
-    asked = graph.context.precision
     if reason := backend.why_not(None) if asked else WAY_OUT:
         return [_note(dot, "float32", reason) for dot in dots if _is_float32(dot) and not _why_as_written(dot)]
     # All are chosen first, since casts would hide which matmuls read one array.
@@ -47,7 +56,7 @@ def apply(graph: Graph) -> list[Note]:
     for dot, as_written, not_float8 in choices:
         dot.lowered = _is_float32(dot) and not as_written
         dot.float8 = asked == "float8" and not (as_written or not_float8)
-        if dot.lowered and (as_written := graph.replace(_in_bfloat16(dot), at=dot)):
+        if dot.lowered and (as_written := graph.replace(_in_bfloat16(graph, dot), at=dot)):
             dot.lowered = dot.float8 = False
         graph.changed |= dot.lowered
         if dot.float8:
@@ -57,7 +66,20 @@ def apply(graph: Graph) -> list[Note]:
         else:
             reason = as_written or not_float8 or "it has 16 bits already"
             said.append(_note(dot, _operands_dtype(dot), f"as written, since {reason}"))
+    canonicalize(graph)
     return said
+
+
+@functools.cache
+def seeing_float8(policy: Callable[..., object]) -> Callable[..., object]:
+    """A checkpoint's policy that treats an fp8 matmul as the `dot_general` that it stands for."""
+
+    def saves(primitive: Primitive, *avals: Any, **params: Any) -> object:
+        if primitive is kernel_p and isinstance(params["call"].kernel, Matmul):
+            return policy(lax.dot_general_p, *avals[:2], dimension_numbers=(((1,), (1,)), ((), ())), precision=None)
+        return policy(primitive, *avals, **params)
+
+    return saves
 
 
 def _note(dot: Node, dtype: str, reason: str) -> Note:
@@ -104,23 +126,27 @@ def _why_not_float8(graph: Graph, dot: Node) -> str | None:
         return "it only selects rows, as an embedding does"
     if not roles.is_parameter(dot.inputs[side]):
         return "neither operand is a layer's matrix"
+    if NAME in graph.context.skip:
+        return f"skip names {NAME}"
     drawback = plans.drawback(sizes.rows, sizes.width, sizes.columns, _all_columns(dot.inputs[1 - side], sizes))
     return backend.why_not(None, obstacle=plans.obstacle(), drawback=drawback)
 
 
 def _all_columns(x: Value, own: Sizes) -> int:
-    """Of all large matmuls that read x, such as q, k and v."""
+    """Of all large matmuls that read x, such as q, k and v. An adapter must not change the choice."""
     readers = walks.readers(walks.behind(x, is_view))[: walks.MAX_CHAIN]
-    others = (Sizes.of(each) for each in readers if each.name == "dot_general")
+    dots = (each for each in readers if each.name == "dot_general")
+    others = (Sizes.of(each) for each in dots if not (adapted := Adapted.around(each)) or adapted.dot is each)
     return max(own.columns, sum(each.columns for each in others if each[:3] == own[:3] and each.columns >= _MIN_FREE))
 
 
-def _in_bfloat16(dot: Node) -> Replacement:
+def _in_bfloat16(graph: Graph, dot: Node) -> Replacement:
+    """Within a model a result is always rounded, as a kernel would need it. Two copies of the model then agree."""
     scores = roles.scores(dot)
-    dtype = jnp.float32 if scores is dot.output else jnp.bfloat16
+    is_unrounded = scores is dot.output or (graph.context.is_outermost and roles.is_last(dot))
+    dtype = jnp.float32 if is_unrounded else jnp.bfloat16
     chains = [_before_cast(x, is_attention=bool(scores)) for x in dot.inputs[:2]]
-
-    after = lowering.reshapes_after(dot.output)  # The cast back goes after them, where RoPE's rule looks for it.
+    after = _reshapes_after(dot.output)  # The cast back goes after them, where RoPE's rule looks for it.
 
     def matmul(given: list[jax.Array], others: list[jax.Array]) -> jax.Array:
         pairs = zip(given, chains, strict=True)
@@ -129,6 +155,17 @@ def _in_bfloat16(dot: Node) -> Replacement:
         return lowering.through(after, y)
 
     return Replacement([(dot, *after)[-1].output], matmul, ([source for _, source in chains], dot.inputs[2:]))
+
+
+def _reshapes_after(value: Value) -> list[Node]:
+    """For as long as nothing else reads or marks it."""
+    steps: list[Node] = []
+    while len(steps) < walks.MAX_CHAIN and len(value.users) == 1 and not value.marks:
+        if not is_reshape(user := next(iter(value.users))):
+            break
+        steps.append(user)
+        value = user.output
+    return steps
 
 
 def _before_cast(operand: Value, *, is_attention: bool) -> tuple[list[Node], Value]:

@@ -1,6 +1,6 @@
 """A seeded generator of whole small programs, each of which `accelerate` must leave meaning the same.
 
-    python -m tests.rewrite.programs FIRST_SEED COUNT
+    python -m tests.rewrite.programs FIRST_SEED COUNT [PRECISION]
 
 A program is a few blocks and a head. They mix the patterns with masks, extreme fills, `stop_gradient`, dtypes, effects
 and control flow, and only some of the arrays are differentiated.
@@ -18,7 +18,7 @@ from jax import lax
 
 import jaxkern as jk
 from jaxkern.testing import assert_matches_reference
-from tests.support import BF16, F16, F32, normal
+from tests.support import BF16, F16, F32, lowering_any_size, normal
 
 BATCH, SEQ, WIDTH, HEAD, HIDDEN = 2, 4, 16, 8, 24
 
@@ -274,10 +274,11 @@ class Program:
         return policy, jax.nn.log_sigmoid(frozen - policy)
 
 
-def check(seed):
+@lowering_any_size()
+def check(seed, precision=None):
     """Returns the ops that were placed."""
     program = Program(seed)
-    fast = jk.accelerate(lambda trained: program(trained))
+    fast = jk.accelerate(lambda trained: program(trained), precision=precision)
     assert_matches_reference(fast, program.trained)
     jax.effects_barrier()
     # The rewritten program ran first, and then the written one four times.
@@ -287,11 +288,11 @@ def check(seed):
 
 if __name__ == "__main__":
     jax.config.update("jax_disable_most_optimizations", jax.default_backend() == "cpu")
-    first, count = map(int, sys.argv[1:])
+    first, count = map(int, sys.argv[1:3])
     failures = rewritten = 0
     for seed in range(first, first + count):
         try:
-            rewritten += bool(check(seed))
+            rewritten += bool(check(seed, *sys.argv[3:]))
         except Exception as error:
             failures += 1
             print(seed, traceback.format_exception_only(error)[0][:300].strip(), flush=True)

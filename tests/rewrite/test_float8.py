@@ -11,7 +11,6 @@ from jax import lax
 
 import jaxkern as jk
 from jaxkern._ops.float8 import plans
-from jaxkern._rewrite import precision
 from jaxkern.testing import assert_matches_reference
 from tests import support
 from tests.rewrite.checks import changes, kernels
@@ -24,13 +23,11 @@ MLP = normal(0, (2, 24, 64), BF16), *(normal(i, (64, 96)) / 8 for i in (1, 2)), 
 
 
 @pytest.fixture(autouse=True)
-def any_size(monkeypatch):
-    """Every matmul counts as large, but for an adapter's."""
+def any_size():
     if reason := plans.obstacle():
         pytest.skip(reason)
-    monkeypatch.setattr(plans, "drawback", lambda *_: None)
-    for name, least in [("_MIN_FREE", 3), ("_MIN_WIDTH", 3), ("_MIN_WORK", 1)]:
-        monkeypatch.setattr(precision, name, least)
+    with support.lowering_any_size():
+        yield
 
 
 def passes(f, args, cotangents, matmuls=1):

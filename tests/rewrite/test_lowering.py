@@ -102,6 +102,28 @@ def test_experts(platform, fused):
         assert np.mean(gradient != F32(BF16(gradient))) > 0.7
 
 
+@support.on_both
+def test_adapters_at_zero_change_no_bit_under_scan(platform):
+    def f(x, w, a, b, adapted=True):
+        def layer(x, w):
+            return x + jnp.sin(x @ w + (x @ a) @ b if adapted else x @ w), None
+
+        return lax.scan(layer, x, w)[0]
+
+    args = normal(0, (1024, 256)), normal(1, (2, 256, 256)) / 16, normal(2, (256, 8)), np.zeros((8, 256), F32)
+    support.assert_same_bits(*(jax.jit(bf16(each))(*args) for each in (f, functools.partial(f, adapted=False))))
+
+
+def test_a_head_norm_between_the_projections_is_found():
+    """The first norm's kernel takes the place of the last projection's cast, and so moves behind the head norm."""
+
+    def f(x, *matrices):
+        h = support.norm_oracle(False, x)
+        return [support.norm_oracle(False, (h @ each).reshape(256, 4, 64)) for each in matrices]
+
+    assert kernels(bf16(f), *shapes(*[(256, 256)] * 3)) == {"rms_norm": 3}
+
+
 def test_a_second_derivative():
     x, w = normal(0, (256, 256)), normal(1, (256, 256)) / 16
 
@@ -157,6 +179,13 @@ def test_fp8_takes_the_layers_and_leaves_attention_and_the_head():
     assert counts == {"float8": 7, "bfloat16": 3} and "the head stays" in why and "attention stays" in why
     counts, why = chosen(model, *shapes(*model_shapes(8192, 1024)))
     assert counts == {"bfloat16": 10} and "too small to gain from fp8" in why
+
+
+def test_skip_leaves_bfloat16():
+    report = jk.explain(
+        jk.accelerate(jnp.matmul, precision="float8", skip="float8_matmul"), *shapes(*[(4096, 4096)] * 2)
+    )
+    assert [(entry.op, "skip" in entry.reason) for entry in report.matmuls] == [("bfloat16", True)]
 
 
 def test_an_older_card_gets_bfloat16(monkeypatch):

@@ -22,6 +22,13 @@ def test_random_programs(platform, seeds):
     assert set().union(*map(programs.check, seeds))
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("precision", ["bfloat16", "float8"])
+def test_random_programs_in_lower_precision(precision):
+    ops = set().union(*(programs.check(seed, precision) for seed in range(6)))
+    assert ("float8_matmul" in ops) == (precision == "float8")
+
+
 class Model(nn.Module):
     dtype: object
 

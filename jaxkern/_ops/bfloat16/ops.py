@@ -34,6 +34,7 @@ class Matmul(Composite):
     def forward(self, backend: Backend, operands: Pair, differentiated: Any) -> tuple[jax.Array, Any]:
         a, b = (x.astype(jnp.bfloat16) for x in operands)
         y = _einsum(a, b, self.axes, self.dtype, self.sharding)
+        y = lax.optimization_barrier(y) if self.dtype == jnp.bfloat16 else y  # Or XLA might skip the rounding.
         if not differentiated:
             return y, None
         shardings = Static(tuple(partition.explicit_sharding(jax.typeof(x)) for x in operands))

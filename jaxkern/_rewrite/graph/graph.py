@@ -7,7 +7,9 @@ gradients are rounded. Nodes with effects, such as callbacks and the uses of a R
 
 import collections
 import dataclasses
+import heapq
 import itertools
+import math
 from collections.abc import Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 
@@ -34,6 +36,7 @@ class Context(NamedTuple):
     policies: tuple[checkpoints.Policy, ...] = ()  # One for each checkpoint around it.
     skip: frozenset[str] = frozenset()
     precision: str | None = None
+    is_outermost: bool = True  # Whether it is the accelerated function itself.
     returns_logits: bool = False  # Whether a loss reads its results. Only fp8 needs to know.
     refusal: str | None = None  # If given, nothing is replaced, and each op that is found gets this reason instead.
 
@@ -121,7 +124,7 @@ class Graph:
         return copy
 
     def _add(
-        self, jaxpr: Jaxpr, inputs: Sequence[Value], source: SourceInfo | None = None, position: int | None = None
+        self, jaxpr: Jaxpr, inputs: Sequence[Value], source: SourceInfo | None = None, position: float | None = None
     ) -> list[Value]:
         """Adds the equations. `source` is that of the call, where the jaxpr has no lines of the user's."""
         values = dict(zip(jaxpr.invars, inputs, strict=True))
@@ -144,7 +147,7 @@ class Graph:
             values |= zip(eqn.outvars, results, strict=True)
         return list(map(read, jaxpr.outvars))
 
-    def _add_node(self, eqn: JaxprEqn, source: SourceInfo, inputs: list[Value], position: int) -> list[Value]:
+    def _add_node(self, eqn: JaxprEqn, source: SourceInfo, inputs: list[Value], position: float) -> list[Value]:
         mark, call = marks.of(eqn, source, self.context.policies), _op_call(eqn)
         node = Node(eqn, "identity" if mark else "op" if call else _name(eqn), source, inputs, position, call=call)
         node.outputs = [Value(var.aval, node, marks=[mark] if mark else []) for var in eqn.outvars]
@@ -191,12 +194,19 @@ def _redirect(users: Iterable[Node], old: Value, new: Value) -> None:
         new.users[user] = old.users.pop(user)
 
 
-def _postpone(users: Iterable[Node], position: int) -> None:
-    pending = list(users)
+def _postpone(users: Iterable[Node], position: float) -> None:
+    """Moves them and what follows from them behind this position. They keep their order, which walks rely on."""
+    count, behind = itertools.count(), dict.fromkeys(users, position)
+    pending = sorted((node.position, next(count), node) for node in behind)
     while pending:
-        if (node := pending.pop()).position < position:
-            node.position = position
-            pending += node.successors
+        *_, node = heapq.heappop(pending)
+        if node.position > (after := behind.pop(node)):
+            continue
+        node.position = math.nextafter(after, math.inf)
+        for each in node.successors:
+            if each not in behind:
+                heapq.heappush(pending, (each.position, next(count), each))
+            behind[each] = max(behind.get(each, 0), node.position)
 
 
 def _closed_over(aval: Any, x: object) -> Value:

@@ -12,7 +12,7 @@ import jax.numpy as jnp
 
 from jaxkern._rewrite.graph import walks
 from jaxkern._rewrite.graph.evaluate import rebind
-from jaxkern._rewrite.graph.nodes import Node, Value, is_cast, is_narrowing, is_reshape
+from jaxkern._rewrite.graph.nodes import Node, Value, is_cast, is_reshape
 
 _SCOPE = "lowered_precision"
 
@@ -39,24 +39,6 @@ class Uncast(NamedTuple):
 def through(steps: Iterable[Node], x: jax.Array) -> jax.Array:
     """Applies nodes of one operand in turn, to an array of any dtype."""
     return functools.reduce(lambda x, node: rebind(node, [x])[0], steps, x)
-
-
-def reshapes_after(value: Value) -> list[Node]:
-    """For as long as nothing else reads or marks it."""
-    steps: list[Node] = []
-    while len(steps) < walks.MAX_CHAIN and len(value.users) == 1 and not value.marks:
-        if not is_reshape(user := next(iter(value.users))):
-            break
-        steps.append(user)
-        value = user.output
-    return steps
-
-
-def widened(result: Value) -> Value:
-    """A lowered matmul's result in float32, maybe reshaped, unless something reads it in 16 bits."""
-    last = steps[-1].output if (steps := reshapes_after(result)) else result
-    user, *others = last.users
-    return user.output if is_cast(user) and not is_narrowing(user) and not others and not last.marks else result
 
 
 def cast(x: jax.Array) -> jax.Array:

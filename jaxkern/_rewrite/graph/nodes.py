@@ -108,7 +108,7 @@ class Node:
     name: str
     source: SourceInfo
     inputs: list[Value]
-    position: int
+    position: float
     outputs: list[Value] = dataclasses.field(default_factory=list)
     call: Call | Any = None  # For an op.
     live: bool = True

@@ -71,6 +71,14 @@ def is_router(dot: Node) -> bool:
     return is_narrow and any(end.name in _PICKS for end in _after(dot.output)[1])
 
 
+def is_last(dot: Node) -> bool:
+    """Whether its result is only returned, maybe after pointwise work, and it is not the end of an MLP."""
+    passed, ends = _after(dot.output)
+    is_returned = all(end.name == "end" for end in ends) and not any(map(pointwise.is_softmax, passed))
+    sources = pointwise.origins(dot.inputs[1 - matrix_side(dot)])[1]
+    return is_returned and not any(x.node and is_matmul(x.node) for x in sources)
+
+
 def is_head(dot: Node, *, returns_logits: bool) -> bool:
     sizes, (_, ends) = Sizes.of(dot), _after(dot.output)
     has_vocabulary = sizes.columns >= max(_MIN_VOCABULARY, sizes.width) and not any(map(is_matmul, ends))

@@ -1,11 +1,11 @@
-"""A matmul that `precision=` has lowered and no op has taken. Its result and gradients are float32 again."""
+"""A matmul that `precision=` has lowered and no op has taken. Its gradients are float32 again."""
 
 import jax
 
 from jaxkern._core import notes, partition
 from jaxkern._ops.bfloat16.ops import NAME, Matmul
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.lowering import Uncast, widened
+from jaxkern._rewrite.graph.lowering import Uncast
 from jaxkern._rewrite.graph.nodes import Node
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.rules.rule import Phase, Rule
@@ -16,8 +16,8 @@ def match(graph: Graph, dot: Node) -> Node | None:
 
 
 def build(dot: Node) -> Replacement:
-    result, operands = widened(dot.output), list(map(Uncast.of, dot.inputs))
-    op = Matmul(_axes(dot), result.dtype, partition.explicit_sharding(dot.output.aval))
+    result, operands = dot.output, list(map(Uncast.of, dot.inputs))
+    op = Matmul(_axes(dot), result.dtype, partition.explicit_sharding(result.aval))
 
     def matmul(arrays: list[jax.Array]) -> jax.Array:
         with notes.scope(NAME):

@@ -15,7 +15,7 @@ from jaxkern._ops.float8 import ops
 from jaxkern._ops.float8.reference import ALIGNMENT, NAME, Quantized
 from jaxkern._rewrite.graph import sources, walks
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.lowering import Uncast, widened
+from jaxkern._rewrite.graph.lowering import Uncast
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_cast, is_narrowing
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import activations, roles
@@ -53,15 +53,11 @@ class Dense:
         order = (*columns, *of_matrix) if transposed else (*of_matrix, *columns)
         return cls(of, (*rows, *of_x), order, len(of_x), transposed)
 
-    @property
-    def result(self) -> Value:
-        return widened(self.of.result) if self.of.dot.lowered else self.of.result
-
     def evaluate(self, x: jax.Array, x8: Quantized, matrix: Twice[jax.Array], rows: Sequence[int]) -> jax.Array:
         """x is in `x_order`, and padded from these rows."""
         matrix = jax.tree.map(lambda each: each.transpose(self.matrix_order), _like(self.of.matrix, matrix))
         matrix8 = _quantized_matrix(matrix.source, self.summed, transposed=self.transposed)
-        op = ops.Dense(self.summed, self.transposed, self.result.dtype, len(rows))
+        op = ops.Dense(self.summed, self.transposed, self.of.result.dtype, len(rows))
         y = _unpadded(kernel(op, NAME, ops.Operands(x, (matrix.given,), x8, (matrix8,))), rows)
         return y if self.of.side else jnp.moveaxis(y, range(len(rows)), range(-len(rows), 0))
 
@@ -87,17 +83,15 @@ def build_dense(found: Dense) -> Replacement:
         return found.evaluate(x.given, _quantized(x.source, row_axes), matrix, rows)
 
     inputs = _twice(found.of.x), _twice(found.of.matrix)
-    return Replacement([found.result], matmul, inputs, op=NAME, notes=[_note(found.of.dot)])
+    return Replacement([found.of.result], matmul, inputs, op=NAME, notes=[_note(found.of.dot)])
 
 
 def match_mlp(graph: Graph, dot: Node) -> Mlp | None:
     """What it does not match is left to `match_dense`, one matmul at a time."""
     if not dot.float8 or (down := Dense.at(dot)).x_order != tuple(range(len(down.x_order))) or down.summed != 1:
         return None
-    hidden, part_of = (
-        walks.behind(down.of.x, lambda node: is_cast(node) and not node.output.marks),
-        functools.cache(_part),
-    )
+    hidden = walks.behind(down.of.x, lambda node: is_cast(node) and not node.output.marks)
+    part_of = functools.cache(_part)
     try:
         found = activations.activated(hidden, part_of)
     except Mismatch:
@@ -125,16 +119,15 @@ def build_mlp(found: Mlp) -> Replacement:
 
     def layers(x: Twice[jax.Array], firsts: list[Any], last: Twice[jax.Array]) -> list[jax.Array]:
         rows, x = first.x.shape[:-1], jax.tree.map(lambda each: _padded(each, row_axes), _like(first.x, x))
-        matrices, matrices8, *added = zip(
-            *(arranged(p, *each) for p, each in zip(parts, firsts, strict=True)), strict=True
-        )
+        by_part = (arranged(part, *each) for part, each in zip(parts, firsts, strict=True))
+        matrices, matrices8, *added = zip(*by_part, strict=True)
         y, y8 = kernel(op, NAME, ops.Operands(x.given, matrices, _quantized(x.source, row_axes), matrices8, *added))
         return [down.evaluate(y, lax.stop_gradient(y8), last, rows), _unpadded(y, rows)]
 
     firsts = [(_twice(each.matrix), each.operands.bias, each.addends) for each in (part.of for part in parts)]
     inputs = _twice(first.x), firsts, _twice(down.of.matrix)
     said = list(map(_note, dict.fromkeys([*(part.of.dot for part in parts), down.of.dot])))
-    return Replacement([down.result, hidden], layers, inputs, op=NAME, notes=said)
+    return Replacement([down.of.result, hidden], layers, inputs, op=NAME, notes=said)
 
 
 def _part(value: Value) -> Part | None:
@@ -182,7 +175,7 @@ def _quantized_matrix(matrix: jax.Array, summed: int, *, transposed: bool) -> Qu
 
 def _padded(x: jax.Array, row_axes: int) -> jax.Array:
     """With as many rows as cuBLASLt takes. Otherwise each kernel would pad its own operands."""
-    *others, last = x.shape[:row_axes] or (0,)
+    *others, last = x.shape[:row_axes]
     missing = -last % (ALIGNMENT // math.gcd(ALIGNMENT, math.prod(others)))
     if not missing or partition.device_count(x) > 1:
         return x
