@@ -35,6 +35,7 @@ Precision = Literal["bfloat16", "float8"]
 WAY_OUT = 'accelerate(..., precision="bfloat16") would give it bfloat16 operands'
 _MIN_FREE, _MIN_WIDTH, _MIN_WORK = 128, 64, 1 << 24  # Below these, casting the operands costs more than it saves.
 _MIN_SCORES = 1 << 16
+_SMALL_ADAPTER = "it is an adapter's and too small to gain; in lora or a fused MLP, it has that op's 16 bits"
 
 
 def checked_precision(precision: object) -> Precision | None:
@@ -110,8 +111,13 @@ def _why_as_written(dot: Node) -> str | None:
     if roles.is_router(dot):
         return "it is a router's, whose choices rounding would change"
     sizes = Sizes.of(dot)
-    is_small = min(sizes.rows, sizes.columns) < _MIN_FREE or sizes.width < _MIN_WIDTH or math.prod(sizes) < _MIN_WORK
-    return "it is too small to gain" if is_small else None
+    if min(sizes.rows, sizes.columns) >= _MIN_FREE and sizes.width >= _MIN_WIDTH and math.prod(sizes) >= _MIN_WORK:
+        return None
+    return _SMALL_ADAPTER if _is_adapter(dot) else "it is too small to gain"
+
+
+def _is_adapter(dot: Node) -> bool:
+    return dot.name == "dot_general" and bool(adapted := Adapted.around(dot)) and adapted.dot is not dot  # type: ignore[union-attr]
 
 
 def _why_not_float8(graph: Graph, dot: Node) -> str | None:
@@ -135,8 +141,7 @@ def _why_not_float8(graph: Graph, dot: Node) -> str | None:
 def _all_columns(x: Value, own: Sizes) -> int:
     """Of all large matmuls that read x, such as q, k and v. An adapter must not change the choice."""
     readers = walks.readers(walks.behind(x, is_view))[: walks.MAX_CHAIN]
-    dots = (each for each in readers if each.name == "dot_general")
-    others = (Sizes.of(each) for each in dots if not (adapted := Adapted.around(each)) or adapted.dot is each)
+    others = (Sizes.of(each) for each in readers if each.name == "dot_general" and not _is_adapter(each))
     return max(own.columns, sum(each.columns for each in others if each[:3] == own[:3] and each.columns >= _MIN_FREE))
 
 

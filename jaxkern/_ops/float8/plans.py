@@ -31,8 +31,8 @@ class Plan(NamedTuple):
         return self.warps[0] * self.lanes[0] * self.rows, self.warps[1] * self.lanes[1] * self.columns
 
 
-def fit(bytes_read: int) -> Plan:
-    """For so many bytes of all operands at one index."""
+def fit(itemsizes: tuple[int, ...], *, stores: bool) -> Plan:
+    """For operands with elements of these sizes. A kernel that only finds maxima `stores` nothing."""
     return Plan()
 
 
