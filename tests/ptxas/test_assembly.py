@@ -155,6 +155,17 @@ def test_adapters(assemble, width, rank, dropout):
     assemble(step, jax.ShapeDtypeStruct((8192, width), BF16), layer(width, width), *mlp)
 
 
+def test_xla_does_not_merge_a_matmul_with_its_adapters(assemble):
+    """It would copy the matrix, and round the matmul before its bias, unlike in the model without adapters."""
+
+    def f(x, w, a, b):
+        x = jk.rms_norm(x)
+        return x @ w + w[0] + x @ a @ b
+
+    shapes = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(1024, 256), (256, 256), (256, 8), (8, 256)])
+    assert "264]" not in assemble(jk.accelerate(f), *shapes).as_text()
+
+
 @pytest.mark.parametrize(
     ("rows", "width", "hidden", "experts"), [(32768, 1024, 512, 32), (8192, 2048, 768, 512), (8192, 4096, 14336, 8)]
 )

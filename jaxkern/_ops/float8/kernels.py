@@ -52,8 +52,7 @@ class _Elementwise(Kernel):
         return Layouts(f"{rows} {columns}", f"{columns} {rows}")
 
     def _tiles(self, target: Target, arrays: Arrays) -> Tiles:
-        shape, itemsizes = arrays[0].shape, tuple(x.dtype.itemsize for x in arrays)
-        plan = self.plan or plans.fit(itemsizes, stores=isinstance(self, Quantize))
+        shape, plan = arrays[0].shape, self.plan or plans.Plan()
         return Tiles(target, plan, (math.prod(shape[: self.row_axes]), math.prod(shape[self.row_axes :])))
 
 

@@ -55,8 +55,9 @@ class Lora(Composite):
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
         (x, matrices, _, biases), adapters = operands, thin.cast(operands.adapters, operands.x.dtype)
         matrices = tuple(each.astype(x.dtype) for each in matrices)
-        reduced, kernel = thin.reduced(x, adapters), Matmuls(self.options, counted_by_explain=True)
-        xs, transposed = dot.aliases(x, len(matrices)), self.options.transposed
+        # A matmul that XLA had merged with its adapter's would be rounded before its bias, and copy its matrix.
+        (for_adapters, *xs), transposed = dot.aliases(x, 1 + len(matrices)), self.options.transposed
+        reduced, kernel = thin.reduced(for_adapters, adapters), Matmuls(self.options, counted_by_explain=True)
         results = tuple(
             kernel.summed(backend, Term(x, (matrix,)), thin.term([adapter], [own], transposed=transposed), bias=bias)
             for x, matrix, adapter, own, bias in zip(xs, matrices, adapters, reduced, biases, strict=True)

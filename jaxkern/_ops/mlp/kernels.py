@@ -93,9 +93,10 @@ class Mlp(Composite):
         given = ForwardOperands(Term(x, matrices), biases, of_adapters, operands.addends)
         kernel = Forward(options, bool(differentiated) and not is_own_slope, adapted=any((*first, *last)))
         hidden, slopes = self._constrained(kernel(backend, given))
-        last_reduced = thin.reduced(hidden, last)
+        for_down, for_adapter = dot.aliases(hidden, 2) if any(last) else (hidden, hidden)
+        last_reduced = thin.reduced(for_adapter, last)
         added = thin.term(last, last_reduced, transposed=options.down.transposed)
-        y = lora.Matmuls(options.down).summed(backend, Term(hidden, (down,)), added, bias=operands.down_bias)
+        y = lora.Matmuls(options.down).summed(backend, Term(for_down, (down,)), added, bias=operands.down_bias)
         results = (y, hidden) if options.returns_hidden else y
         if not differentiated:
             return results, None
