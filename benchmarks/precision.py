@@ -48,7 +48,7 @@ def main() -> None:
     run: saved.Run = harness.machine() | {"models": {name: {} for name in MODELS}}
     for (name, way), result in zip(jobs, harness.in_turns(prepare, jobs), strict=True):
         run["models"][name][way] = result
-    saved.save(args.json, run)
+        saved.save(args.json, run)
     print(report.step_tables(run))
 
 

@@ -162,8 +162,8 @@ def test_xla_does_not_merge_a_matmul_with_its_adapters(assemble):
         x = jk.rms_norm(x)
         return x @ w + w[0] + x @ a @ b
 
-    shapes = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(1024, 256), (256, 256), (256, 8), (8, 256)])
-    assert "264]" not in assemble(jk.accelerate(f), *shapes).as_text()
+    shapes = (jax.ShapeDtypeStruct(shape, BF16) for shape in [(24, 16), (16, 16), (16, 8), (8, 16)])
+    assert "concatenate(" not in assemble(jk.accelerate(f), *shapes).as_text()
 
 
 @pytest.mark.parametrize(

@@ -243,6 +243,6 @@ def test_cublas_gets_fp8_operands_and_the_scales(triton):
     args = [normal(i, shape, F32 if i else BF16) / (40 if i else 1) for i, shape in enumerate(shapes)]
     options = {"xla_gpu_enable_triton_gemm": triton, "xla_gpu_autotune_level": 4 * triton}
     step = jax.jit(support.with_gradients(fp8(gated))).lower(args, args[0]).compile(options)
+    assert_close(step(args, args[0]), jax.jit(support.with_gradients(gated))(args, args[0]), 0.13)
     assert re.findall(r'custom_call_target="(__cublas[^"]*)', step.as_text()) == ["__cublas$lt$matmul$f8"] * 9
     assert not re.search(r" dot\(", step.as_text())  # One that Triton had taken would still be there.
-    assert_close(step(args, args[0]), jax.jit(support.with_gradients(gated))(args, args[0]), 0.13)
