@@ -31,7 +31,7 @@ def draw(runs: dict[str, Run], folder: pathlib.Path) -> None:
     with mpl.rc_context(
         {"svg.hashsalt": "jaxkern", "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     ):
-        for name, plot in (("steps", _steps), ("ops", _ops), ("curves", _curves)):
+        for name, plot in (("steps", _steps), ("ops", _ops), ("curves", _curves), ("float8", _float8)):
             figure = Figure(figsize=(9, 3.6), layout="constrained")
             plot(figure, runs)
             figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
@@ -64,6 +64,20 @@ def _ops(figure: Figure, runs: dict[str, Run]) -> None:
     axes.set_xticks(range(len(HEADLINE)), [title for *_, title in HEADLINE])
     axes.set(ylabel=f"% of copy speed\n{runs['ops']['card']}", ylim=(0, 108))
     figure.legend(loc="outside upper center", ncols=len(BARS), frameon=False)
+
+
+def _float8(figure: Figure, runs: dict[str, Run]) -> None:
+    run, (curves, gaps) = runs["curves_float8"], figure.subplots(1, 2)
+    means = {name: np.reshape(losses, (-1, 50)).mean(axis=1) for name, losses in run["losses"].items()}
+    for name, each in means.items():
+        steps, colour, is_wide = np.arange(len(each)) * 50 + 25, f"C{name[-1]}", name.startswith("bfloat16")
+        curves.plot(steps, each, "--" if is_wide else "-", color=colour, label=name, linewidth=1.2)
+        if not is_wide:
+            gaps.plot(steps, each - means[name.replace("float8", "bfloat16")], color=colour, linewidth=1.2)
+    curves.set(title=run["card"], xlabel="step", ylabel="loss, mean over 50 steps", ylim=(0.85, 2))
+    gaps.axhline(0, color="#999999", linewidth=0.8)
+    gaps.set(title="float8 minus bfloat16, on the same seed", xlabel="step")
+    curves.legend(frameon=False, fontsize=9)
 
 
 def _curves(figure: Figure, runs: dict[str, Run]) -> None:

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from benchmarks import adam, tracing
+from benchmarks import adam, quantize, tracing
 from benchmarks.case import OURS
 from benchmarks.saved import RESULTS, ROOT, Run, load, percent_of_copy
 
@@ -18,6 +18,7 @@ _FEW = {
     *("256 x 256 x 1024", "14 x 4096 x 1152", "85 x 256 x 3072"),
     *("GPT-2 124M", "GPT-2 124M, clipped", "Llama-shaped 362M, clipped", "200 leaves of 16384"),
     *(case.label for op in ("adam_wrapped", "adam_16_bits") for case in adam.cases(op)),
+    *(case.label for case in quantize.cases("quantize")),
 }
 _LAUNCHES = {
     "graph_launches": "CUDA graphs",
@@ -54,20 +55,6 @@ def op_table(run: Run, op: str, *, few: bool = False) -> str:
         return [case["label"], f"{ours['us']:.1f}", f"{percent_of_copy(run, case, OURS):.1f}%", *ratios]
 
     return table([op, "µs", "of copy speed", *peers], map(row, cases))
-
-
-def time_table(run: Run) -> str:
-    """Each contender's time, for an op whose pace the tensor cores set."""
-    names = list(dict.fromkeys(name for case in run["cases"] for name in case["contenders"]))
-
-    def row(case: Run) -> list[str]:
-        results = (case["contenders"].get(name) for name in names)
-        return [
-            case["label"],
-            *("" if not each else f"{each['us']:.0f}" if "us" in each else "fails" for each in results),
-        ]
-
-    return table(["µs", *names], map(row, run["cases"]))
 
 
 def every_op_table(run: Run) -> str:
@@ -224,12 +211,12 @@ def fill(page: str, runs: dict[str, Run]) -> str:
         special = {
             "machine": machine,
             "every_op": every_op_table,
-            "times": time_table,
             "card": card_table,
             "compile": compile_table,
             "offload": offload_table,
             "memory": memory_table,
             "steps": step_tables,
+            "totals": lambda run: step_tables(run).partition("\n\n")[0],
             "products": product_tables,
             "attention": attention_table,
             "rewrite": rewrite_table,
