@@ -219,6 +219,39 @@ def test_under_vmap_each_example_has_its_own_scale(platform):
     assert_close(list(got), [jax.jit(gradient)(x, *MLP[1:]) for x in xs], 4e-3)
 
 
+@pytest.mark.parametrize("precision", ["bfloat16", "float8"])
+@pytest.mark.parametrize(
+    "mode",
+    [
+        jax.enable_x64,
+        jax.disable_jit,
+        functools.partial(jax.numpy_dtype_promotion, "strict"),
+        functools.partial(jax.numpy_rank_promotion, "raise"),
+        functools.partial(jax.enable_checks, True),
+        functools.partial(jax.debug_nans, True),
+    ],
+)
+def test_jaxs_modes(precision, mode):
+    def loss(x, gate, up, down):
+        return jnp.square(jnp.tanh(gated(x, gate, up, down)) @ gate).sum()
+
+    args, gradient = (F32(MLP[0]), *MLP[1:]), jax.grad(jk.accelerate(loss, precision=precision), range(4))
+    want = jax.jit(gradient)(*args)
+    with mode():
+        assert_close(gradient(*args), want, 0.03)
+        support.cuda_text(gradient, *args)
+
+
+@pytest.mark.parametrize("trained", range(4))
+def test_what_is_frozen_costs_no_matmul(trained):
+    def loss(*args):
+        return F32(gated(*args) ** 2).sum()
+
+    gradient = jax.jit(jax.grad(fp8(loss), trained)).lower(*MLP).compile()
+    assert relative_error(gradient(*MLP), jax.grad(loss, trained)(*MLP)) < 0.13
+    assert gradient.as_text().count(" dot(") == [6, 5, 5, 4][trained]
+
+
 @pytest.mark.parametrize("f", [gated, layers(None), lambda x, gate, *_: x @ BF16(gate)])
 def test_a_second_derivative_is_refused(f):
     gradient = jax.grad(fp8(lambda gate: F32(f(MLP[0], gate, *MLP[2:]) ** 2).sum()))

@@ -117,13 +117,10 @@ class Matmul(Kernel):
     b_sums_first: bool = False
     counted_by_explain: bool = False  # type: ignore[misc]
     takes_vmap_axes = True
-    ranks: tuple[int, int] = dataclasses.field(kw_only=True)  # Of a and b, without vmap's axes.
 
     def signature_for(self, factors: Factors) -> Signature:
         summed = axes("summed", self.summed)
-        rows, columns = (
-            axes(name, rank - self.summed) for name, rank in zip(("row", "column"), self.ranks, strict=True)
-        )
+        rows, columns = axes("row", factors.a.ndim - self.summed), axes("column", factors.b.ndim - self.summed)
         of_b = f"{summed} {columns}" if self.b_sums_first else f"{columns} {summed}"
         return Signature(Factors(f"{rows} {summed}", of_b, ""), f"{rows} {columns}")  # type: ignore[arg-type]
 

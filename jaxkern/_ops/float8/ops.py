@@ -170,9 +170,8 @@ class Hidden(_Matmuls):
         if differentiated:
             maxima[0] = first_order_only(_NO_SECOND_DERIVATIVE, maxima[0], *products)
         wanted = Layouts(True, True), *[Layouts(True, False)] * (len(maxima) - 1)
-        hidden8, *slopes = Quantize(formula, row_axes, FORWARD, wanted)(
-            backend, ToQuantize(tuple(products), tuple(maxima))
-        )
+        kernel = Quantize(formula, row_axes, FORWARD, wanted)
+        hidden8, *slopes = kernel(backend, ToQuantize(tuple(products), tuple(maxima)))
         hidden = formula(*(each.astype(jnp.float32) for each in products))[0].astype(self.dtype)
         return (hidden, hidden8), (saved, slopes)
 
@@ -207,5 +206,5 @@ def _matmul(
     """Over so many last axes of a. `is_last` is for b, as in `_summing_last`."""
     values, transposed, _ = _summing_last(b, is_last)
     factors = Factors(a, values if transposed is None else transposed, scale * b.scale)  # type: ignore[arg-type]
-    sums_first, ranks = transposed is None and not is_last, (a.ndim, factors.b.ndim)
-    return kernels.Matmul(summed, np.dtype(dtype), sums_first, is_forward, ranks=ranks)(backend, factors)
+    sums_first = transposed is None and not is_last
+    return kernels.Matmul(summed, np.dtype(dtype), sums_first, is_forward)(backend, factors)
