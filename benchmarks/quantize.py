@@ -12,7 +12,6 @@ from benchmarks.case import OURS, Case, Contender, RowsCase, in_jax, random
 from jaxkern._core.backend import Backend
 from jaxkern._ops.float8 import reference
 from jaxkern._ops.float8.kernels import Amax, Quantize, ToQuantize
-from jaxkern._ops.float8.plans import Plan
 from jaxkern._ops.float8.reference import FORWARD, GRADIENT
 from jaxkern._ops.float8.tiles import Layouts
 
@@ -30,7 +29,6 @@ KINDS: dict[str, tuple[Amax | Quantize, list[Any]]] = {
 @dataclasses.dataclass(frozen=True)
 class Quantizing(RowsCase):
     kind: str
-    plan: Plan | None = None
     tolerance = 1e-2  # An activation's last bits decide how a few of its results round.
 
     @property
@@ -54,14 +52,14 @@ class Quantizing(RowsCase):
             own = in_jax(functools.partial(self._run, backend))
             return Contender(lambda inputs: own.bind((*inputs, self._maximum)), own.facts)
 
-        return {OURS: contender("mosaic")} | ({} if self.plan else {"stock JAX": contender("xla")})
+        return {OURS: contender("mosaic"), "stock JAX": contender("xla")}
 
     @property
     def _maximum(self) -> jax.Array:
         return jnp.float32(64)
 
     def _run(self, backend: Backend, *given: jax.Array) -> list[jax.Array]:
-        (*arrays, maximum), kernel = given, dataclasses.replace(KINDS[self.kind][0], plan=self.plan)
+        (*arrays, maximum), kernel = given, KINDS[self.kind][0]
         if isinstance(kernel, Amax):
             return list(kernel(backend, tuple(arrays)))
         return jax.tree.leaves(kernel(backend, ToQuantize(tuple(arrays), (maximum,) * len(kernel.wanted))))

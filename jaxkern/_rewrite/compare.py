@@ -34,8 +34,10 @@ def run(fun: Callable[..., Any], args: Any, kwargs: Any, *, like: Accelerated) -
     cotangents = {name: rng.standard_normal(y.shape).astype(y.dtype) for name, y in written.float_results.items()}
     if not written.has_gradients(cotangents):
         cotangents = {}
-    dtypes = {jnp.dtype(jnp.float64), *(dtype for dtype in _float_dtypes(written.jaxpr) if dtype.itemsize > 1)}
-    dtypes |= set(_float_dtypes(rewritten.jaxpr)) - set(_float_dtypes(written.jaxpr)) if like.precision else set()
+    own = set(_float_dtypes(written.jaxpr))
+    dtypes = {jnp.dtype(jnp.float64), *(dtype for dtype in own if dtype.itemsize > 1)}
+    if like.precision:
+        dtypes |= set(_float_dtypes(rewritten.jaxpr)) - own
     dtype = max(dtypes, key=lambda each: float(jnp.finfo(each).eps))
 
     def nudged(x: Any) -> Any:

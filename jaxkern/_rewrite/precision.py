@@ -20,7 +20,7 @@ from jaxkern._core.primitive import kernel_p
 from jaxkern._ops.float8 import plans
 from jaxkern._ops.float8.kernels import Matmul
 from jaxkern._ops.float8.reference import NAME
-from jaxkern._rewrite.graph import lowering, sources, walks
+from jaxkern._rewrite.graph import lowering, walks
 from jaxkern._rewrite.graph.canonical import canonicalize
 from jaxkern._rewrite.graph.evaluate import rebind
 from jaxkern._rewrite.graph.graph import Graph
@@ -29,6 +29,7 @@ from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import roles
 from jaxkern._rewrite.read.adapters import Adapted
 from jaxkern._rewrite.read.roles import Sizes
+from jaxkern._rewrite.rules.rule import precision_note
 
 Precision = Literal["bfloat16", "float8"]
 
@@ -50,7 +51,7 @@ def apply(graph: Graph) -> list[Note]:
         return []
     dots = [node for node in graph.named(*sorted(MATMULS)) if is_matmul(node) and _is_float(node)]
     if reason := backend.why_not(None) if asked else WAY_OUT:
-        return [_note(dot, "float32", reason) for dot in dots if _is_float32(dot) and not _why_as_written(dot)]
+        return [precision_note(dot, "float32", reason) for dot in dots if _is_float32(dot) and not _why_as_written(dot)]
     # All are chosen first, since casts would hide which matmuls read one array.
     choices = [(dot, _why_as_written(dot), asked == "float8" and _why_not_float8(graph, dot)) for dot in dots]
     said = []
@@ -63,10 +64,12 @@ def apply(graph: Graph) -> list[Note]:
         if dot.float8:
             continue
         if dot.lowered:
-            said.append(_note(dot, "bfloat16", "lowered from float32" + f", since {not_float8}" * bool(not_float8)))
+            said.append(
+                precision_note(dot, "bfloat16", "lowered from float32" + f", since {not_float8}" * bool(not_float8))
+            )
         else:
             reason = as_written or not_float8 or "it has 16 bits already"
-            said.append(_note(dot, _operands_dtype(dot), f"as written, since {reason}"))
+            said.append(precision_note(dot, _operands_dtype(dot), f"as written, since {reason}"))
     canonicalize(graph)
     return said
 
@@ -81,10 +84,6 @@ def seeing_float8(policy: Callable[..., object]) -> Callable[..., object]:
         return policy(primitive, *avals, **params)
 
     return saves
-
-
-def _note(dot: Node, dtype: str, reason: str) -> Note:
-    return Note(dtype, reason, "matmul", dot.output.size, sources.line(dot.source))
 
 
 def _is_float(dot: Node) -> bool:
@@ -117,7 +116,8 @@ def _why_as_written(dot: Node) -> str | None:
 
 
 def _is_adapter(dot: Node) -> bool:
-    return dot.name == "dot_general" and bool(adapted := Adapted.around(dot)) and adapted.dot is not dot  # type: ignore[union-attr]
+    adapted = Adapted.around(dot) if dot.name == "dot_general" else None
+    return adapted is not None and adapted.dot is not dot
 
 
 def _why_not_float8(graph: Graph, dot: Node) -> str | None:

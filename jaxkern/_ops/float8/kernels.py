@@ -68,7 +68,7 @@ class Amax(_Elementwise):
 
     def launch(self, target: Target, arrays: Arrays) -> Arrays:
         count = len(jax.eval_shape(self._results, arrays))
-        return tuple(self._tiles(target, arrays).maxima(self.formula, arrays, count, name="amax"))
+        return tuple(self._tiles(target, arrays).maxima(self.formula, arrays, count))
 
     def merge(self, results: Arrays, over: Sequence[tuple[str, ...]]) -> Arrays:
         return tuple(map(partition.max_over, results, over))
@@ -100,7 +100,7 @@ class Quantize(_Elementwise):
 
     def launch(self, target: Target, operands: ToQuantize) -> tuple[Quantized, ...]:
         tiles, types = self._tiles(target, operands.arrays), jax.eval_shape(self.reference, operands)
-        results = tiles.quantize(self.formula, *operands, self.dtype, self.wanted, name="quantize")
+        results = tiles.quantize(self.formula, *operands, self.dtype, self.wanted)
         return jax.tree.map(lambda y, like: y.reshape(like.shape), tuple(results), types)
 
     def merge(self, results: tuple[Quantized, ...], over: object) -> tuple[Quantized, ...]:

@@ -23,6 +23,7 @@ from jaxkern._ops.float8 import kernels, plans, reference
 from jaxkern._ops.float8.kernels import Factors, Quantize, ToQuantize, axes
 from jaxkern._ops.float8.reference import FORWARD, GRADIENT, Formula, Quantized
 from jaxkern._ops.float8.tiles import Layouts
+from jaxkern._ops.mlp.reference import with_addends
 
 _NO_SECOND_DERIVATIVE = (
     'a matmul under precision="float8" has no second derivative, since its backward pass sees only rounded arrays; '
@@ -162,8 +163,7 @@ class Hidden(_Matmuls):
 
     def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
         products, saved = self._products(backend, operands, differentiated)
-        products = list(map(dot.add_bias, products, operands.biases))
-        products = [y if z is None else y + z for y, z in zip(products, operands.addends, strict=True)]
+        products = with_addends(list(map(dot.add_bias, products, operands.biases)), operands.addends)
         products = lax.with_sharding_constraint(products, self.sharding) if self.sharding else products
         formula, row_axes = reference.Activation(self.activation, bool(differentiated)), operands.x.ndim - 1
         maxima = list(kernels.Amax(formula, row_axes)(backend, tuple(lax.stop_gradient(products))))

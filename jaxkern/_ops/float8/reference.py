@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jax.typing import DTypeLike
 
-from jaxkern._ops.mlp.formulas import WITH_SLOPE
+from jaxkern._ops.mlp.formulas import hidden_and_slopes
 
 NAME = "float8_matmul"
 FORWARD, GRADIENT = jnp.dtype(jnp.float8_e4m3fn), jnp.dtype(jnp.float8_e5m2)
@@ -36,14 +36,13 @@ def identity(x: jax.Array) -> tuple[jax.Array]:
 
 @dataclasses.dataclass(frozen=True)
 class Activation:
-    """The hidden layer, and with `slopes` its derivative by each input. A second input is the gated factor."""
+    """The hidden layer, and with `slopes` its derivative by each input."""
 
     name: str
     slopes: bool
 
-    def __call__(self, first: jax.Array, *factor: jax.Array) -> tuple[jax.Array, ...]:
-        y, slope = WITH_SLOPE[self.name](first)
-        results = (y * factor[0], slope * factor[0], y) if factor else (y, slope)
+    def __call__(self, *inputs: jax.Array) -> tuple[jax.Array, ...]:
+        results = hidden_and_slopes(self.name, *inputs)
         return results if self.slopes else results[:1]
 
 

@@ -35,7 +35,7 @@ class Tiles:
     plan: Plan
     shape: tuple[int, int]
 
-    def maxima(self, formula: Formula, arrays: Sequence[jax.Array], count: int, *, name: str) -> list[jax.Array]:
+    def maxima(self, formula: Formula, arrays: Sequence[jax.Array], count: int) -> list[jax.Array]:
         """The largest finite magnitude of each of the formula's `count` results."""
 
         def body(refs: Sequence[Ref], *outs: Ref) -> None:
@@ -43,7 +43,7 @@ class Tiles:
                 inline.store_amax(self.target, out.at[lax.axis_index("cluster")], y, self._layout())
 
         out_type = [jax.ShapeDtypeStruct((self._blocks, inline.WARPS), jnp.float32)] * count
-        return list(map(jnp.max, self._launch(body, name, out_type)(list(map(self._padded, arrays)))))
+        return list(map(jnp.max, self._launch(body, "amax", out_type)(list(map(self._padded, arrays)))))
 
     def quantize(
         self,
@@ -52,8 +52,6 @@ class Tiles:
         maxima: Sequence[jax.Array],
         dtype: np.dtype,
         wanted: Sequence[Layouts[bool]],
-        *,
-        name: str,
     ) -> list[Quantized]:
         """Each of the formula's results over its scale, in the layouts that are wanted."""
 
@@ -77,7 +75,7 @@ class Tiles:
         def cut(shape: tuple[int, ...], y: jax.Array | None) -> jax.Array | None:
             return None if y is None else lax.slice(y, (0, 0), shape)
 
-        kernel = self._launch(body, name, list(map(out_type, wanted)))
+        kernel = self._launch(body, "quantize", list(map(out_type, wanted)))
         results = kernel(list(map(self._padded, arrays)), list(map(jnp.ravel, maxima)))
         return [
             Quantized(cut(self.shape, y), cut(self.shape[::-1], transposed), scale[0])

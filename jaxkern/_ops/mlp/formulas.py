@@ -57,3 +57,9 @@ WITH_SLOPE: dict[str, Callable[[jax.Array], WithSlope]] = {
     "relu": _relu,
     "relu2": _relu2,
 }
+
+
+def hidden_and_slopes(activation: str, first: jax.Array, *factor: jax.Array) -> tuple[jax.Array, ...]:
+    """The hidden layer, and then its derivative by each input. A second input is a gated MLP's other factor."""
+    y, slope = WITH_SLOPE[activation](first)
+    return (y * factor[0], slope * factor[0], y) if factor else (y, slope)

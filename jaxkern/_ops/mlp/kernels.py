@@ -172,10 +172,9 @@ class Forward(Kernel):
 
     def launch(self, target: Target, operands: ForwardOperands) -> Activated:
         def formula(products: list[jax.Array], _: jax.Array, given: Inputs) -> Outputs:
-            first, *factor = with_addends(with_addends(products, given.elements), given.per_column)
-            y, slope = formulas.WITH_SLOPE[self.options.activation](first)
-            result = Activated(y * factor[0], (slope * factor[0], y)) if factor else Activated(y, (slope,))
-            return Outputs(result if self.saves_slopes else result._replace(slopes=(None,) * len(products)))
+            inputs = with_addends(with_addends(products, given.elements), given.per_column)
+            hidden, *slopes = formulas.hidden_and_slopes(self.options.activation, *inputs)
+            return Outputs(Activated(hidden, tuple(slopes) if self.saves_slopes else (None,) * len(products)))
 
         (x, matrices), biases, added, addends, groups = operands
         if groups and not target.runs_barriers:

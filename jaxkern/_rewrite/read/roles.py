@@ -1,6 +1,5 @@
 """What a matmul is for in a model: attention, a router, the head, or a layer with a matrix of parameters."""
 
-import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -8,7 +7,8 @@ import jax.numpy as jnp
 from jaxkern._rewrite.graph import walks
 from jaxkern._rewrite.graph.graph import holds
 from jaxkern._rewrite.graph.nodes import MATMULS, Node, Value, is_matmul, is_part_of, is_reshape
-from jaxkern._rewrite.read import pointwise
+from jaxkern._rewrite.read import axes, pointwise
+from jaxkern._rewrite.read.experts import Matmul
 
 _OVER_CLASSES = ("softmax", "log_softmax", "cross_entropy", "kl_divergence", "argmax")
 _PICKS = ("top_k", "approx_top_k", "sort", "argmax")
@@ -25,13 +25,9 @@ class Sizes(NamedTuple):
 
     @classmethod
     def of(cls, dot: Node) -> "Sizes":
-        ragged = dot.params.get("ragged_dot_dimension_numbers")
-        summed, shared = ragged.dot_dimension_numbers if ragged else dot.params["dimension_numbers"]
-        batch, width = (math.prod(dot.inputs[0].shape[axis] for axis in each[0]) for each in (shared, summed))
-        groups = math.prod(dot.inputs[1].shape[axis] for axis in ragged.rhs_group_dimensions) if ragged else 1
-        free = [x.size // max(batch * width * count, 1) for x, count in zip(dot.inputs, (1, groups), strict=False)]
-        side = matrix_side(dot)
-        return cls(batch, free[1 - side], width, free[side])
+        matmul, side = Matmul.of(dot), matrix_side(dot)
+        dimensions = matmul.batch, matmul.free[1 - side], [matmul.width], matmul.free[side]
+        return cls(*(axes.size(axes.joined(each)) for each in dimensions))
 
 
 def matrix_side(dot: Node) -> int:

@@ -13,7 +13,7 @@ from jax import lax
 from jaxkern._core import backend, notes, partition
 from jaxkern._ops.float8 import ops
 from jaxkern._ops.float8.reference import ALIGNMENT, NAME, Quantized
-from jaxkern._rewrite.graph import sources, walks
+from jaxkern._rewrite.graph import walks
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.lowering import Uncast
 from jaxkern._rewrite.graph.nodes import Mismatch, Node, Value, is_cast, is_narrowing
@@ -21,7 +21,7 @@ from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.read import activations, roles
 from jaxkern._rewrite.read.contraction import Contraction, Operands, Part
 from jaxkern._rewrite.rules import mlp
-from jaxkern._rewrite.rules.rule import Phase, Rule, kernel
+from jaxkern._rewrite.rules.rule import Phase, Rule, kernel, precision_note
 
 
 class Twice[T](NamedTuple):
@@ -139,8 +139,7 @@ def _part(value: Value) -> Part | None:
 
 
 def _note(dot: Node) -> notes.Note:
-    reason = "e4m3 operands and e5m2 gradients, in all three passes"
-    return notes.Note("float8", reason, "matmul", dot.output.size, sources.line(dot.source))
+    return precision_note(dot, "float8", "e4m3 operands and e5m2 gradients, in all three passes")
 
 
 def _twice(value: Value) -> Twice[Value]:

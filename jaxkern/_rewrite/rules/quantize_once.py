@@ -12,7 +12,7 @@ from jaxkern._ops.norm.kernels import Norm
 from jaxkern._ops.norm.reference import Operands, Results
 from jaxkern._rewrite.graph import walks
 from jaxkern._rewrite.graph.graph import Graph
-from jaxkern._rewrite.graph.nodes import Node, Value, is_cast, is_part_of, is_reshape
+from jaxkern._rewrite.graph.nodes import Node, Value, is_part_of, is_rearrangement
 from jaxkern._rewrite.graph.replacement import Replacement
 from jaxkern._rewrite.rules.rule import Phase, Rule, changes, kernel
 
@@ -72,7 +72,7 @@ def _calls(node: Node, *functions: jax.stages.Wrapped) -> bool:
 
 
 def _keeps_maximum(node: Node) -> bool:
-    return is_reshape(node) or is_cast(node) or node.name in ("transpose", "stop_gradient")
+    return is_rearrangement(node) or node.name == "stop_gradient"
 
 
 REPEAT: Rule[Repeat] = Rule("quantize_once", Phase.FUSE, ("inside_op",), match_repeat, build_repeat)

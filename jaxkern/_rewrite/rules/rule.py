@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 from jaxkern._core import backend as backends
 from jaxkern._core import notes
 from jaxkern._core.op import Op
+from jaxkern._rewrite.graph import sources
 from jaxkern._rewrite.graph.graph import Graph
 from jaxkern._rewrite.graph.nodes import Mismatch, Node
 from jaxkern._rewrite.graph.replacement import Replacement
@@ -58,6 +59,11 @@ def kernel(op: Op, name: str, operands: Any, backend: backends.Backend | None = 
         raise Mismatch(reason)
     with notes.scope(PLACED):
         return op.apply(name, operands, backend)
+
+
+def precision_note(dot: Node, dtype: str, reason: str) -> notes.Note:
+    """A matmul's row in `explain`. It keeps its line, whichever array it ends up on."""
+    return notes.Note(dtype, reason, "matmul", dot.output.size, sources.line(dot.source))
 
 
 def changes(rule: str, *reasons: str) -> list[notes.Note]:
