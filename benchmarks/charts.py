@@ -68,16 +68,19 @@ def _ops(figure: Figure, runs: dict[str, Run]) -> None:
 
 def _float8(figure: Figure, runs: dict[str, Run]) -> None:
     run, (curves, gaps) = runs["curves_float8"], figure.subplots(1, 2)
-    means = {name: np.reshape(losses, (-1, 50)).mean(axis=1) for name, losses in run["losses"].items()}
-    for name, each in means.items():
-        steps, colour, is_wide = np.arange(len(each)) * 50 + 25, f"C{name[-1]}", name.startswith("bfloat16")
-        curves.plot(steps, each, "--" if is_wide else "-", color=colour, label=name, linewidth=1.2)
-        if not is_wide:
-            gaps.plot(steps, each - means[name.replace("float8", "bfloat16")], color=colour, linewidth=1.2)
-    curves.set(title=run["card"], xlabel="step", ylabel="loss, mean over 50 steps", ylim=(0.85, 2))
+    losses = {way: np.array([each["losses"] for each in seeds]) for way, seeds in run["ways"].items()}
+    baseline = losses.pop("bfloat16")
+    steps = (np.arange(baseline.shape[1]) + 0.5) * run["mean_over"]
+    for seed in range(2):
+        curves.plot(steps, baseline[seed], "--", color=f"C{seed}", label=f"bfloat16, seed {seed}", linewidth=1.2)
+        curves.plot(steps, losses["float8"][seed], color=f"C{seed}", label=f"float8, seed {seed}", linewidth=1.2)
+    for i, (way, each) in enumerate(losses.items()):
+        gaps.plot(steps, (each - baseline).mean(axis=0), color=f"C{i + 2}", label=way, linewidth=1.2)
+    curves.set(title=run["card"], xlabel="step", ylabel=f"loss, mean over {run['mean_over']} steps", ylim=(0.85, 2))
     gaps.axhline(0, color="#999999", linewidth=0.8)
-    gaps.set(title="float8 minus bfloat16, on the same seed", xlabel="step")
-    curves.legend(frameon=False, fontsize=9)
+    gaps.set(title=f"gap to bfloat16, mean over {len(baseline)} seeds", xlabel="step")
+    for axes in (curves, gaps):
+        axes.legend(frameon=False, fontsize=9)
 
 
 def _curves(figure: Figure, runs: dict[str, Run]) -> None:

@@ -184,14 +184,21 @@ def curve_table(run: Run) -> str:
 
 
 def float8_curve_table(run: Run) -> str:
-    """The mean loss over the last 250 steps. The two runs of a seed get the same weights and batches."""
-    final = {name: np.mean(losses[-250:]) for name, losses in run["losses"].items()}
+    """Means over the seeds. The runs of a seed get the same weights and batches, so their gaps are taken in pairs."""
+    last = 250 // run["mean_over"]
+    finals = {
+        way: np.array([(np.mean(each["losses"][-last:]), each["held_out"]) for each in seeds]).T
+        for way, seeds in run["ways"].items()
+    }
 
-    def row(seed: str) -> list[str]:
-        wide, narrow = (final[f"{name}, {seed}"] for name in ("bfloat16", "float8"))
-        return [seed, f"{wide:.4f}", f"{narrow:.4f}", f"{narrow - wide:+.4f}"]
+    def row(way: str) -> Iterable[str]:
+        yield way
+        for losses, baseline in zip(finals[way], finals["bfloat16"], strict=True):
+            gaps = losses - baseline
+            yield f"{losses.mean():.4f} ± {losses.std(ddof=1):.4f}"
+            yield f"{gaps.mean():+.4f} ± {gaps.std(ddof=1):.4f}" if way != "bfloat16" else ""
 
-    return table(["final loss", "bfloat16", "float8", "gap"], map(row, ("seed 0", "seed 1")))
+    return table(["", "training loss", "gap", "held-out loss", "gap"], ([*row(way)] for way in finals))
 
 
 def main() -> None:

@@ -19,6 +19,7 @@ from benchmarks import (
     copy_speed,
     distributions,
     experts,
+    float8_curves,
     harness,
     modulated,
     ordinary,
@@ -30,8 +31,9 @@ from benchmarks import (
     sweep,
     train_step,
 )
+from examples import train
 from tests.rewrite.checks import kernels
-from tests.support import assert_close, cuda_kernels, normal
+from tests.support import assert_close, cuda_kernels, float8_oracle, normal
 
 
 @pytest.fixture(autouse=True)
@@ -201,6 +203,23 @@ def test_precision_reaches_the_benchmarks_models(name):
     state = jax.eval_shape(functools.partial(train_step.create, model, way))
     found = kernels(functools.partial(train_step.step, way), state, model.batch())
     assert found["float8_matmul"] == 7 if way == "float8" else found["gated_mlp"] == 1
+
+
+def test_finer_scales_round_each_pass_along_the_axis_that_it_sums():
+    def matmul(a, b):
+        a, b = (np.reshape([*map(float8_oracle, each.reshape(-1, 4))], each.shape) for each in (a, b.T))
+        return a @ b.T
+
+    x, kernel, dy = (normal(i, shape) ** 7 for i, shape in enumerate([(8, 12), (12, 16), (8, 16)]))
+    y, pullback = jax.vjp(lambda *a: float8_curves.emulated_dot(4, *a, (((1,), (0,)), ((), ()))), x, kernel)
+    assert_close((y, *pullback(dy)), (matmul(x, kernel), matmul(dy, kernel.T), matmul(x.T, dy)))
+
+
+@pytest.mark.slow
+def test_finer_scales_change_the_examples_training_a_little():
+    size, text = dataclasses.replace(train.SMALL, layers=1, steps=50), train.read_text(None, 0)
+    plain, fine = (float8_curves.trainer(way, size, text)(0) for way in ("bfloat16", "a scale for each 128"))
+    assert 0 < abs(fine["held_out"] - plain["held_out"]) < 0.1 < np.log(256) - plain["held_out"]
 
 
 def test_a_contender_with_a_wrong_result_gets_no_time():
