@@ -12,6 +12,7 @@ import optax
 from flax import nnx
 from flax.nnx.nn import dtypes
 
+from jaxkern import _compat
 from jaxkern._ops.norm import layers
 from jaxkern._ops.rope.api import apply_rope, rope
 from jaxkern._ops.rope.config import RopeConfig
@@ -70,7 +71,7 @@ class RMSNorm(nnx.RMSNorm):
         return _norm(self, super().__call__, x, mask=mask, residual=residual, centre=False)
 
 
-class RoPE(nnx.RoPE):
+class RoPE(_compat.nnx_rope()):  # type: ignore[misc]
     """`flax.nnx.RoPE` on the kernel, on `(..., seq, dim)`. `config` selects any other variant, in place of `theta`.
 
     `embedding_size` and `max_seq_len` make flax's tables. As in flax, a call without positions reads those, whatever

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import jaxkern
+from jaxkern import _compat
 from tests import selection, support
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -75,13 +76,18 @@ def device(request, monkeypatch):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """On a card that has no fused matmul, a GPU test that insists on one has nothing to test."""
+    """A test has nothing to test if it insists on a fused matmul or an interpreter that this card or JAX lacks."""
+    lacking = [_compat.interpreter_obstacle()]
+    lacking += ["the fused matmul needs compute capability 9.0"] if item.get_closest_marker("gpu") else []
     try:
         return (yield)
-    except ValueError as error:
-        if item.get_closest_marker("gpu") and "the fused matmul needs compute capability 9.0" in str(error):
-            pytest.skip(str(error))
+    except (ValueError, AssertionError) as error:  # `pytest.raises` quotes an error that it did not expect.
+        if reason := next((each for each in lacking if each and each in str(error)), None):
+            pytest.skip(reason)
         raise
+
+
+pytest_runtest_setup = pytest_runtest_call
 
 
 @pytest.fixture(autouse=True)

@@ -9,6 +9,7 @@ import pytest
 
 ROOT = pathlib.Path(__file__).parents[1]
 LAYERS = [
+    "_compat",
     "_gpu",
     "_core",
     "_engines",
@@ -50,7 +51,7 @@ def layer(module):
 
 
 def test_no_module_imports_a_later_layer_and_none_are_in_a_cycle():
-    assert {layer(name) for name in FILES} == set(range(8))
+    assert {layer(name) for name in FILES} == set(range(9))
     assert not [(a, b) for a in FILES for b in IMPORTS[a] & FILES.keys() if layer(b) > layer(a)]
     graphlib.TopologicalSorter(IMPORTS).prepare()
 

@@ -8,6 +8,7 @@ from typing import Literal, cast, get_args
 
 import jax
 
+from jaxkern import _compat
 from jaxkern._gpu import card
 
 Backend = Literal["auto", "mosaic", "interpret", "xla"]
@@ -37,6 +38,8 @@ def checked(name: object, source: str) -> Backend:
     """`name` as a backend. `source` says where it came from, for the error."""
     if name not in get_args(Backend):
         raise ValueError(f"{source} must be one of {', '.join(map(repr, get_args(Backend)))}; got {name!r}")
+    if name == "interpret" and (obstacle := _compat.interpreter_obstacle()):
+        raise ValueError(f'{source} cannot be "interpret": {obstacle}. Upgrade JAX, or use "xla".')
     return cast(Backend, name)
 
 

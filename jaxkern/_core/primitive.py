@@ -16,6 +16,7 @@ from jax.experimental import io_callback
 from jax.extend.core import JaxprEqn, Primitive, no_effects
 from jax.interpreters import ad, batching, mlir, partial_eval
 
+from jaxkern import _compat
 from jaxkern._core import capability, partition
 from jaxkern._core.backend import Backend
 from jaxkern._core.signature import Axes
@@ -133,7 +134,7 @@ def _vmap(axis: Any, arrays: Sequence[jax.Array], dims: Sequence[int | None], *,
 
 def _drop_unused(used: list[bool], *rest: Any) -> tuple[list[bool], JaxprEqn | None]:
     """Under `jax.checkpoint`, the first forward pass has no use for what a kernel saves for the backward pass."""
-    eqn = rest[-1]  # Since JAX 0.12, another argument comes before it.
+    eqn = _compat.equation_of_dce_rule(rest)
     call = eqn.params["call"]
     if not any(used) and not eqn.effects:
         return [False] * len(eqn.invars), None

@@ -13,8 +13,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jaxlib.mlir import ir
 
+from jaxkern import _compat
 from jaxkern._gpu.card import Target
-from jaxkern._gpu.launch import Ref, ref_type
+from jaxkern._gpu.launch import Ref
 
 # A box is what one TMA copy moves and one wgmma reads: 64 16-bit elements fill a row of the 128-byte swizzle.
 BOX = 64
@@ -22,7 +23,7 @@ ALIGNMENT = 8  # TMA needs every row to start at a multiple of 16 bytes.
 LAYOUT = plgpu.Layout.WGMMA
 SWIZZLE_BYTES = 2 * BOX
 _SWIZZLE = (plgpu.SwizzleTransform(SWIZZLE_BYTES),)  # type: ignore[abstract]
-READ_BOX, WRITE_BOX = (ref_type(_SWIZZLE, write=write) for write in (False, True))
+READ_BOX, WRITE_BOX = (_compat.ref_type(_SWIZZLE, write=write) for write in (False, True))
 
 
 def allocate(leading: Sequence[int], dtype: Any, rows: int = BOX) -> Any:

@@ -12,23 +12,14 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern import _compat
 from jaxkern._gpu.card import WARPGROUP, Target
 
 type Ref = Any  # Pallas has no public type for it.
 
 _MAX_GRID = 65535  # CUDA's limit on the grid axis that vmap adds.
 REDUCTION_BYTES = WARPGROUP * 16 * 4  # Scratch for `jnp.sum`: sixteen floats a thread between barriers.
-
-_unchecked_store = getattr(plgpu, "store", None)  # Since JAX 0.12, a plain store refuses uncoalesced layouts.
-
-
-def ref_type(transforms: tuple[Any, ...] = (), *, write: bool) -> Any:
-    """The type of a ref that inline code takes. Since JAX 0.12 it says whether the code writes to it."""
-    access: dict[str, Any] = {"write": write} if hasattr(plgpu.RefType, "write") else {}
-    return plgpu.RefType(transforms, **access)
-
-
-READ_REF, WRITE_REF = ref_type(write=False), ref_type(write=True)
+READ_REF, WRITE_REF = _compat.ref_type(write=False), _compat.ref_type(write=True)
 
 
 def launch(
@@ -75,6 +66,7 @@ def launch(
         interpret=plgpu.InterpretGPUParams(detect_races=one_device) if target.interpret else None,
         **mesh,
     )
+    kernel = kernel if out_type else _compat.closing_over_refs(kernel)
     return lambda *operands: _in_own_buffers(kernel, *operands, but=aligned)
 
 
@@ -125,7 +117,5 @@ def store(ref: Ref, value: jax.Array) -> None:
     """`ref[...] = value`, for a value of any size and layout."""
     if value.size == 1:  # Mosaic stores a single element only as a scalar, which summing makes it.
         ref[(0,) * value.ndim] = functools.reduce(jnp.sum, [0] * value.ndim, value)
-    elif _unchecked_store:
-        _unchecked_store(ref, value, optimized=False)
     else:
-        ref[...] = value
+        _compat.store_uncoalesced(ref, value)

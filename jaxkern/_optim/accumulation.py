@@ -40,11 +40,14 @@ class MultiSteps(Stepper, optax.MultiSteps):
     ) -> None:
         if not callable(every_k_schedule) and not (isinstance(every_k_schedule, int) and every_k_schedule > 0):
             raise ValueError(f"every_k_schedule must be a positive int, or a schedule; got {every_k_schedule!r}")
-        optax.MultiSteps.__init__(
-            self, with_extra_args(opt), every_k_schedule, use_grad_mean, should_skip_update_fn, accumulator_dtype
-        )
+        optax.MultiSteps.__init__(self, with_extra_args(opt), every_k_schedule, use_grad_mean, should_skip_update_fn)
+        self._accumulator_dtype = accumulator_dtype and jax.dtypes.canonicalize_dtype(accumulator_dtype)
         take_step = functools.partial(_take_step, opt, every_k_schedule, use_grad_mean, should_skip_update_fn)
         super().__init__(take_step, inner.launch if (inner := stepper_of(opt)) else launch_on(None))
+
+    def init(self, params: PyTree) -> optax.MultiStepsState:
+        totals = optax.tree.zeros_like(params, dtype=self._accumulator_dtype)
+        return optax.MultiSteps.init(self, params)._replace(acc_grads=totals)
 
     def gradient_transformation(self) -> optax.GradientTransformation:
         return with_extra_args(self)

@@ -84,6 +84,12 @@ class Chunk:
 
         return self._switch(interpreted) if self.target.interpret else self._transfer(store, lists, values)
 
+    def sqrt(self, value: jax.Array) -> jax.Array:
+        """Of float32, right to one unit in the last place. Not every supported JAX lowers `jnp.sqrt` in a kernel."""
+        if self.target.interpret:
+            return jnp.sqrt(value)
+        return inline.elementwise("sqrt.approx.f32 $0, $1;", value, self.layout)
+
     def max_of_runs(self, value: jax.Array, length: int) -> jax.Array:
         """Each float32 element's maximum over its run. `length` is a power of two from 4 to 128, a warp's share."""
         if self.target.interpret:

@@ -16,6 +16,7 @@ from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from jaxkern import _compat
 from jaxkern._gpu import inline
 from jaxkern._gpu.card import Target
 from jaxkern._gpu.launch import Ref, store
@@ -69,7 +70,8 @@ class Tile:
 
     def load(self, ref: Ref, row: Index) -> jax.Array:
         """The tile of a 2-D array that starts at `row`."""
-        return self._load([ref.at[pl.ds(row, self.rows), columns] for columns in self._slices()], self.layout)
+        rows = pl.ds(row, self.rows)
+        return self._load([_compat.window(ref, rows, columns) for columns in self._slices()], self.layout)
 
     def store(self, ref: Ref, row: Index, value: jax.Array) -> None:
         """Stores a tile in a 2-D array, or one number a row in a vector, from `row` on."""
@@ -77,7 +79,7 @@ class Tile:
         if value.ndim == 1:
             return store(ref.at[rows], value)
         for columns, part in self._parts(value):
-            store(ref.at[rows, columns], part)
+            store(_compat.window(ref, rows, columns), part)
 
     def load_columns(self, ref: Ref) -> jax.Array:
         """A vector with one entry a column, repeated down the tile."""

@@ -29,9 +29,10 @@ def step(
     counter: Callable[[], jax.Array],
     salt: Any,
     block_max: Callable[[jax.Array], jax.Array],
+    sqrt: Callable[[jax.Array], jax.Array] = precision.sqrt,
 ) -> Leaf:
     """As `reference.step`. The scales, and what `block_max` gives, broadcast against the elements."""
-    new = reference.step(options, c, leaf._replace(mu=_decode(leaf.mu), nu=_decode(leaf.nu)), counter, salt)
+    new = reference.step(options, c, leaf._replace(mu=_decode(leaf.mu), nu=_decode(leaf.nu)), counter, salt, sqrt)
     bits = rounding.noise(counter(), salt + 1)  # A 16-bit parameter takes `salt` itself.
     mu = _encode(new.mu, leaf.mu.codes.dtype, bits >> (32 - _DROPPED), block_max)
     nu = _encode(new.nu, leaf.nu.codes.dtype, bits & ((1 << _DROPPED) - 1), block_max)

@@ -86,9 +86,9 @@ class Step(Op):
                 salt = refs.salts and refs.salts.step[0] + refs.salts.leaves[chunk.leaf]
                 if operands.in_8_bits:
                     block_max = functools.partial(chunk.max_of_runs, length=BLOCK)
-                    chunk.store(written, eight_bits.step(options, c, leaf, chunk.index, salt, block_max))
+                    chunk.store(written, eight_bits.step(options, c, leaf, chunk.index, salt, block_max, chunk.sqrt))
                 else:
-                    chunk.store(written, reference.step(options, c, leaf, chunk.index, salt))
+                    chunk.store(written, reference.step(options, c, leaf, chunk.index, salt, chunk.sqrt))
 
             inputs = operands._replace(leaves=read_only)
             name = "adam_8_bits" if operands.in_8_bits else "adam"

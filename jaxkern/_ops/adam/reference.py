@@ -75,7 +75,14 @@ class Options:
         return self.made_for_float16(leaf) or any(x.dtype == jnp.float16 for x in jax.tree.leaves(leaf))
 
 
-def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], jax.Array], salt: Any) -> Leaf:
+def step(
+    options: Options,
+    c: Coefficients,
+    leaf: Leaf,
+    counter: Callable[[], jax.Array],
+    salt: Any,
+    sqrt: Callable[[jax.Array], jax.Array] = precision.sqrt,
+) -> Leaf:
     """The new leaf, in the old one's dtypes. `counter()` numbers the elements, and with `salt` seeds the rounding."""
     dtypes = [x.dtype for x in leaf if x is not None]
     work = precision.working(*dtypes)
@@ -109,7 +116,7 @@ def step(options: Options, c: Coefficients, leaf: Leaf, counter: Callable[[], ja
     mu = (mu - k.mu_rate * mu) + k.mu_rate * gradient
     finite_nu = jnp.minimum(nu, float(jnp.finfo(work).max))  # So that an infinite nu stays so, and is not NaN.
     nu = (nu - k.nu_rate * finite_nu) + k.nu_rate * (jnp.conj(gradient) * gradient)
-    update = (k.mu_weight * mu + k.gradient_weight * gradient) / (precision.sqrt(k.nu_weight * nu + k.eps_root) + k.eps)
+    update = (k.mu_weight * mu + k.gradient_weight * gradient) / (sqrt(k.nu_weight * nu + k.eps_root) + k.eps)
     if leaf.mu.dtype == jnp.float16 and not is_random(leaf.mu):
         mu = jnp.where(gradient == 0, _truncate_subnormal(mu), mu)
     weight = param if master is None else master
