@@ -18,11 +18,11 @@ from jaxkern._ops.float8.tiles import Layouts
 _BOTH, _ONE, _SILU = Layouts(True, True), Layouts(True, False), reference.Activation("silu", slopes=True)
 # Each kernel, and the dtypes that it reads.
 KINDS: dict[str, tuple[Amax | Quantize, list[Any]]] = {
-    "bfloat16": (Quantize(reference.identity, 1, FORWARD, (_BOTH,)), [jnp.bfloat16]),
-    "float32": (Quantize(reference.identity, 1, FORWARD, (_BOTH,)), [jnp.float32]),
+    "bfloat16": (Quantize(reference.Identity(), 1, FORWARD, (_BOTH,)), [jnp.bfloat16]),
+    "float32": (Quantize(reference.Identity(), 1, FORWARD, (_BOTH,)), [jnp.float32]),
     "gated SiLU's maxima": (Amax(_SILU, 1), [jnp.bfloat16] * 2),
     "gated SiLU": (Quantize(_SILU, 1, FORWARD, (_BOTH, _ONE, _ONE)), [jnp.bfloat16] * 2),
-    "its gradients": (Quantize(reference.times_slopes, 1, GRADIENT, (_BOTH,) * 2), [jnp.bfloat16, FORWARD, FORWARD]),
+    "its gradients": (Quantize(reference.TimesSlopes(), 1, GRADIENT, (_BOTH,) * 2), [jnp.bfloat16, FORWARD, FORWARD]),
 }
 
 

@@ -13,6 +13,7 @@ import pytest
 
 import jaxkern
 from jaxkern import _compat
+from jaxkern._core import callbacks, stored
 from tests import selection, support
 
 jax.config.update("jax_num_cpu_devices", 4)
@@ -53,6 +54,14 @@ def quick_callbacks():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("jax._src.callback.io_callback_impl", call)
         yield
+
+
+@pytest.fixture(autouse=True)
+def no_launch_outlives_a_test(request, monkeypatch):
+    """Tests patch launches and plans, which a digest cannot see. So only some may put one in the persistent cache."""
+    if not request.node.get_closest_marker("caches_launches"):
+        monkeypatch.setattr(stored, "path_for", lambda *_: None)
+        monkeypatch.setattr(callbacks, "name_by_digest", lambda *_: None)
 
 
 def has_gpu():

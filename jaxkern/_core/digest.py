@@ -1,9 +1,6 @@
-"""A digest of all that decides a launch, for the key of JAX's persistent compilation cache.
+"""A digest of all that decides a launch. It is the same in every process, and wherever jaxkern is installed."""
 
-That key is made from the program before XLA partitions it. On an Auto mesh the launch is not yet in that program: a
-callback makes it later. Without the digest, programs that differ only in a kernel's settings would share an entry.
-"""
-
+import dataclasses
 import functools
 import hashlib
 import pathlib
@@ -14,11 +11,20 @@ import jax
 from jaxkern._gpu import card
 
 
-def of_launch(call: Any) -> str:
-    """For a `primitive.Call`, whose repr has every setting and is the same in every process."""
+def of_launch(*settings: Any) -> str:
+    """`settings`, such as a `primitive.Call`, are dataclasses, tuples and sets of what has a complete repr."""
     # Inside the kernels, XLA's own ops take these two from JAX's configuration.
     modes = jax.enable_x64.value, jax.default_matmul_precision.value
-    return hashlib.sha256(repr((call, card.target_cards(), modes, _of_source())).encode()).hexdigest()
+    return hashlib.sha256(repr(_in_order((settings, card.target_cards(), modes, _of_source()))).encode()).hexdigest()
+
+
+def _in_order(x: Any) -> Any:
+    """With its sets sorted, since the order of strings in one changes from process to process."""
+    if dataclasses.is_dataclass(x):
+        return type(x), [_in_order(getattr(x, field.name)) for field in dataclasses.fields(x)]
+    if isinstance(x, frozenset):
+        return sorted(map(repr, x))
+    return (type(x), [*map(_in_order, x)]) if isinstance(x, tuple) else x
 
 
 @functools.cache

@@ -7,12 +7,12 @@ refuses them on an Explicit one. Here the kernel's `Signature` tells it what may
 import dataclasses
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import jax
 import numpy as np
-from jax import export, lax
+from jax import lax
 from jax.experimental.custom_partitioning import ArrayMapping, SdyShardingRule, custom_partitioning
 from jax.experimental.xla_metadata import set_xla_metadata
 from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
@@ -20,17 +20,14 @@ from jax.sharding import AbstractMesh, AxisType, Mesh, NamedSharding
 from jaxkern._core import digest
 from jaxkern._core.signature import Axes, Names, Placement, Signature, is_whole, mesh_axes, spec, splittable
 
-_CUDNN_CALLS = (f"__cudnn$fmha{bias}Softmax{way}" for bias in ("", "ScaleBias") for way in ("", "Backward"))
-_CUSTOM_CALLS = ("mosaic_gpu_v2", "AllocateBuffer", *_CUDNN_CALLS)  # What a launch may hold.
 
-
-def launch_on_shards(call: Any, arrays: Sequence[jax.Array], platform: str, devices: int) -> list[jax.Array]:
+def launch_on_shards(call: Any, arrays: Sequence[jax.Array], devices: int) -> list[jax.Array]:
     """Launches a `primitive.Call` on every device's shard of `arrays`, and joins the results."""
     mesh, interpret = _mesh(arrays), call.backend == "interpret"
     if set(mesh.axis_types) == {AxisType.Manual} or (interpret and mesh.empty):
-        return call.launch_on_one_device((1,) * len(arrays), *arrays)
+        return _unreplicated(call, *arrays)
     if _is_auto(mesh) and not interpret:  # The interpreter's callbacks cannot run in XLA's partitioner.
-        return _with_custom_partitioning(call, arrays, platform, devices)
+        return _with_custom_partitioning(call, arrays, devices)
     return _with_shard_map(call, arrays)
 
 
@@ -161,23 +158,19 @@ def _reshard(arrays: Sequence[Any], names: Sequence[Names], placement: Placement
     return [jax.reshard(x, NamedSharding(mesh, spec(placement, n))) for x, n in zip(arrays, names, strict=True)]
 
 
-def _launcher(call: Any, replicas: tuple[int, ...], *_: jax.ShapeDtypeStruct) -> Callable[..., Any]:
-    return functools.partial(call.launch_on_one_device, replicas)
-
-
-def _for_shards(
-    call: Any, axes: Axes, placement: Placement, mesh_shape: Any, shards: Sequence[Any], launcher: Callable[..., Any]
-) -> Callable[..., list[jax.Array]]:
-    """What each device runs on arrays of the types `shards`: its launches, and the collectives after them."""
+def _on_shards(call: Any, axes: Axes, placement: Placement, mesh_shape: Any, *shards: jax.Array) -> list[jax.Array]:
+    """What each device runs: its launches, and the collectives after them."""
     summed = axes.summed_over(placement)
     exchanged = tuple(axis for axis in placement.get(call.kernel.exchanged_axis, ()) if mesh_shape[axis] > 1)
     if not exchanged:
-        launch = launcher(call, axes.replicas(placement, mesh_shape), *shards)
-        return lambda *arrays: call.merge(launch(*arrays), summed)
-    first, second, between = call.steps(shards)
-    before = launcher(first, (1,) * len(shards), *shards)
-    after = launcher(second, (1,) * (len(shards) + len(between)), *shards, *between)
-    return lambda *arrays: call.merge(after(*arrays, *first.merge(before(*arrays), [exchanged] * len(between))), summed)
+        return call.merge(call.launch_on_one_device(axes.replicas(placement, mesh_shape), *shards), summed)
+    first, second = call.steps([jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shards])
+    between = _unreplicated(first, *shards)
+    return call.merge(_unreplicated(second, *shards, *first.merge(between, [exchanged] * len(between))), summed)
+
+
+def _unreplicated(call: Any, *arrays: jax.Array) -> list[jax.Array]:
+    return call.launch_on_one_device((1,) * len(arrays), *arrays)
 
 
 def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
@@ -189,28 +182,18 @@ def _with_shard_map(call: Any, arrays: Sequence[jax.Array]) -> list[jax.Array]:
 
     @jax.shard_map(mesh=mesh, in_specs=tuple(in_specs), out_specs=out_specs, check_vma=False)
     def on_shards(*shards: jax.Array) -> list[jax.Array]:
-        types = [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in shards]
-        return _for_shards(call, axes, placement, mesh.shape, types, _launcher)(*shards)
+        return _on_shards(call, axes, placement, mesh.shape, *shards)
 
     return _reshard(on_shards(*_reshard(arrays, axes.operands, placement, mesh)), axes.results, given, mesh)
 
 
-def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: str, devices: int) -> list[jax.Array]:
+def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], devices: int) -> list[jax.Array]:
     """For Auto axes or no mesh, where only the compiler knows the shardings. On one device this is a plain call."""
     axes = call.axes(arrays)
 
     @custom_partitioning
     def whole(*arrays: jax.Array) -> list[jax.Array]:
-        return call.launch_on_one_device((1,) * len(arrays), *arrays)
-
-    # Equal layers share this function, but XLA partitions each of them anew. Lowering once saves
-    # that time, and keeps their kernels the same to the byte, so that they are compiled once too.
-    @functools.cache
-    def lowered(call: Any, replicas: tuple[int, ...], *shards: jax.ShapeDtypeStruct) -> Callable[..., Any]:
-        allowed = [export.DisabledSafetyCheck.custom_call(name) for name in _CUSTOM_CALLS]
-        with jax.set_mesh(None):
-            launch = jax.jit(_launcher(call, replicas))
-            return export.export(launch, platforms=[platform], disabled_checks=allowed)(*shards).call
+        return _unreplicated(call, *arrays)
 
     def partition(mesh: Mesh, operands: Any, _: Any) -> Any:
         placement: Placement = {}
@@ -226,13 +209,10 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: 
         results = [NamedSharding(mesh, spec(placement, names)) for names in axes.results]
         inputs = tuple(NamedSharding(mesh, spec(placement, names)) for names in axes.operands)
 
-        shards = [jax.ShapeDtypeStruct(s.shard_shape(x.shape), x.dtype) for s, x in zip(inputs, operands, strict=True)]
-        one_device = _for_shards(call, axes, placement, mesh.shape, shards, lowered)
-
         def on_shards(*arrays: jax.Array) -> list[jax.Array]:
             # This is traced while compiling, maybe under the caller's Explicit mesh. `mesh` is all Auto.
             with jax.sharding.use_abstract_mesh(mesh.abstract_mesh):
-                return one_device(*arrays)
+                return _on_shards(call, axes, placement, mesh.shape, *arrays)
 
         return mesh, on_shards, results, inputs
 
@@ -241,5 +221,6 @@ def _with_custom_partitioning(call: Any, arrays: Sequence[jax.Array], platform: 
     whole.def_partition(partition, sharding_rule=rule)
     if devices == 1:  # The launch is then in the program itself.
         return whole(*arrays)
+    # A callback makes the launch later, so the persistent cache's key would otherwise lack its settings.
     with set_xla_metadata(jaxkern_digest=digest.of_launch(call)):
         return whole(*arrays)

@@ -17,7 +17,7 @@ from jax.extend.core import JaxprEqn, Primitive, no_effects
 from jax.interpreters import ad, batching, mlir, partial_eval
 
 from jaxkern import _compat
-from jaxkern._core import capability, partition
+from jaxkern._core import callbacks, lowering, partition
 from jaxkern._core.backend import Backend
 from jaxkern._core.signature import Axes
 from jaxkern._gpu.card import Target
@@ -50,30 +50,41 @@ class Call:
     def reference(self, *arrays: jax.Array) -> list[jax.Array]:
         return jax.tree.leaves(self._vmapped(self.kernel.reference)(self.operand_tree.unflatten(arrays)))
 
-    def steps(self, shards: Sequence[jax.ShapeDtypeStruct]) -> tuple["Call", "Call", list[jax.ShapeDtypeStruct]]:
-        """The calls of `Kernel.steps` on one device's arrays, and the first one's results."""
+    def steps(self, shards: Sequence[jax.ShapeDtypeStruct]) -> tuple["Call", "Call"]:
+        """The calls of `Kernel.steps` on one device's arrays."""
         (first, second), operands = self.kernel.steps(), self.operand_tree.unflatten(shards)
         between = jax.eval_shape(self._vmapped(first.reference), operands)
         return (
             dataclasses.replace(self, kernel=first, result_tree=jax.tree.structure(between)),
             dataclasses.replace(self, kernel=second, operand_tree=jax.tree.structure((operands, between))),
-            [jax.ShapeDtypeStruct(x.shape, x.dtype) for x in jax.tree.leaves(between)],
         )
 
     def launch_on_one_device(self, replicas: Sequence[int], *shards: jax.Array) -> list[jax.Array]:
         target = Target.of(interpret=self.backend == "interpret", replicas=self.operand_tree.unflatten(replicas))
-
-        def launch(*shards: jax.Array) -> list[jax.Array]:
-            results = _launch_vmapped(self.kernel, target, self.vmap_axes, self.operand_tree.unflatten(shards))
-            return self.result_tree.flatten_up_to(results)
-
-        return capability.launch_for(target, launch, *shards)
+        launch = _Launch(self, target)
+        return launch(*shards) if target.interpret else lowering.on_one_device(launch, *shards)
 
     def merge(self, results: Sequence[jax.Array], over: Sequence[tuple[str, ...]]) -> list[jax.Array]:
         return jax.tree.leaves(self.kernel.merge(*map(self.result_tree.unflatten, (results, over))))
 
     def _vmapped(self, function: Any) -> Any:
         return functools.reduce(lambda f, _: jax.vmap(f), range(self.vmap_axes), function)
+
+
+@dataclasses.dataclass(frozen=True)
+class _Launch:
+    """A `lowering.Launch`."""
+
+    call: Call
+    target: Target
+
+    def __call__(self, *shards: jax.Array) -> list[jax.Array]:
+        call = self.call
+        results = _launch_vmapped(call.kernel, self.target, call.vmap_axes, call.operand_tree.unflatten(shards))
+        return call.result_tree.flatten_up_to(results)
+
+    def reference(self, *shards: jax.Array) -> list[jax.Array]:
+        return self.call.reference(*shards)
 
 
 # jit makes equal calls share one trace and one lowered function, so equal layers compile one kernel.
@@ -163,7 +174,9 @@ def _lower(ctx: Any, *values: Any, call: Call, platform: str, **_: Any) -> Any:
     # Pallas keeps tracers of its own while it builds a kernel. None of the user's can be among them.
     with jax.check_tracer_leaks(False), jax.enable_x64(needs_x64 and jax.enable_x64.value):
         devices = partition.program_devices(ctx)
-        return mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays, platform, devices))(ctx, *values)
+        results = mlir.lower_fun(lambda *arrays: partition.launch_on_shards(call, arrays, devices))(ctx, *values)
+        callbacks.name_by_digest(ctx, results, call)
+    return results
 
 
 ad.primitive_jvps[kernel_p] = _jvp

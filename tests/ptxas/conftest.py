@@ -10,6 +10,7 @@ from jax.experimental import topologies
 from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
 
 import jaxkern as jk
+from jaxkern._gpu import precompile
 from jaxkern._gpu.card import KNOWN, named_capability
 from tests import support
 
@@ -65,8 +66,11 @@ def assemble(monkeypatch, capfd):
         with jk.use_backend("mosaic"), artificial_shared_memory_limit(card.shared_memory_bytes):
             lowered = jax.jit(lambda *args: f(*args), **jit).lower(*shapes)
         kernels = support.kernel_hashes(lowered.as_text())
+        assert all(each.result() for each in precompile.started.values()), "a kernel was not compiled in a thread"
+        log = capfd.readouterr().out
         compiled = lowered.compile({"xla_gpu_cuda_data_dir": str(cuda)})
-        log, warnings = capfd.readouterr()
+        later, warnings = capfd.readouterr()
+        assert "entry function" not in later, "XLA compiled a kernel again"
         assert "DynamicSliceFusion" not in warnings
         assert "wgmma.mma_async instructions are serialized" not in log
         reports = re.findall(r"entry function '(\w+)' for 'sm_(\d+).*?(\d+) bytes spill stores", log, re.DOTALL)

@@ -48,7 +48,7 @@ def amax(x: jax.Array) -> jax.Array:
 
 @functools.partial(jax.jit, static_argnames=("backend", "row_axes", "transposes"))
 def quantize(x: jax.Array, amax: jax.Array, *, backend: Backend, row_axes: int, transposes: bool) -> Quantized:
-    kernel = Quantize(reference.identity, row_axes, FORWARD, (Layouts(True, transposes),))
+    kernel = Quantize(reference.Identity(), row_axes, FORWARD, (Layouts(True, transposes),))
     return kernel(backend, lax.stop_gradient(ToQuantize((x,), (amax,))))[0]
 
 
@@ -142,7 +142,7 @@ class Dense(_Matmuls):
         return y, saved
 
     def backward(self, backend: Backend, saved: Any, dy: jax.Array, dtypes: Operands) -> Operands:
-        dys = self._quantized_cotangents(backend, saved, reference.identity, [dy], amax(dy), self.row_axes)
+        dys = self._quantized_cotangents(backend, saved, reference.Identity(), [dy], amax(dy), self.row_axes)
         return self._cotangents(backend, saved, dys, self.row_axes, dtypes)
 
 
@@ -180,7 +180,7 @@ class Hidden(_Matmuls):
         # A bound spares a pass over the slopes, and e5m2 has range to spare.
         bound, row_axes = amax(dhidden) * reference.largest(FORWARD), dhidden.ndim - 1
         arrays = [dhidden, *(each.values for each in slopes)]
-        dys = self._quantized_cotangents(backend, of_matmuls, reference.times_slopes, arrays, bound, row_axes)
+        dys = self._quantized_cotangents(backend, of_matmuls, reference.TimesSlopes(), arrays, bound, row_axes)
         dys = [dy._replace(scale=dy.scale * slope.scale) for dy, slope in zip(dys, slopes, strict=True)]
         wide = [dhidden.astype(jnp.float32) * each.values.astype(jnp.float32) * each.scale for each in slopes]
         cotangents = self._cotangents(backend, of_matmuls, dys, row_axes, dtypes)

@@ -30,8 +30,11 @@ class Quantized(NamedTuple):
     scale: jax.Array
 
 
-def identity(x: jax.Array) -> tuple[jax.Array]:
-    return (x,)
+# These three are `Formula`s. Unlike a function's, their reprs have no address, so their kernels can be cached.
+@dataclasses.dataclass(frozen=True)
+class Identity:
+    def __call__(self, x: jax.Array) -> tuple[jax.Array]:
+        return (x,)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -46,8 +49,10 @@ class Activation:
         return results if self.slopes else results[:1]
 
 
-def times_slopes(dhidden: jax.Array, *slopes: jax.Array) -> tuple[jax.Array, ...]:
-    return tuple(dhidden * each for each in slopes)
+@dataclasses.dataclass(frozen=True)
+class TimesSlopes:
+    def __call__(self, dhidden: jax.Array, *slopes: jax.Array) -> tuple[jax.Array, ...]:
+        return tuple(dhidden * each for each in slopes)
 
 
 def scale_for(amax: jax.Array, dtype: DTypeLike) -> jax.Array:

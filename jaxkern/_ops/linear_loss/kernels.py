@@ -11,7 +11,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxkern._core import precision
+from jaxkern._core import lowering, precision
 from jaxkern._core.op import Kernel
 from jaxkern._core.signature import Signature
 from jaxkern._engines.products import masks, registers
@@ -125,11 +125,11 @@ class Exponentials(Kernel):
     def launch(self, target: Target, shifted: Shifted) -> Exponentiated:
         operands, shift, stale, redo = shifted
         empty = functools.partial(lax.empty, (*shift.shape, len(operands.classes)), operands.x.dtype)
-        if stale is None:  # Both launches are then the same kernel, which is compiled once.
+        if stale is None:  # Both launches are then the same kernel, which is lowered and compiled once.
             stale, redo = empty(), jnp.ones(shift.shape, bool)
         shifted = Shifted(operands, shift, (stale, empty() if self.options.returns_logits else None), redo)
         plan = self.plan or plans.exponentials(self.options, operands.x.shape[-1], biased=operands.bias is not None)
-        return _exponentials(self.options, plan, Target(target.card, target.interpret), shifted)
+        return lowering.shared(_exponentials, (self.options, plan), Target(target.card, target.interpret), shifted)
 
     def merge(self, results: Exponentiated, over: Exponentiated) -> Exponentiated:
         if not over.largest:

@@ -27,7 +27,7 @@ def has_float8():
 
 
 def quantized(backend, x, dtype=E4M3, row_axes=1, wanted=BOTH, plan=None):
-    kernel = Quantize(reference.identity, row_axes, dtype, wanted, plan=plan)
+    kernel = Quantize(reference.Identity(), row_axes, dtype, wanted, plan=plan)
     return jax.jit(lambda x: kernel(backend, ToQuantize((x,), (precision.amax(x),))))(x)[0]
 
 
@@ -89,7 +89,7 @@ def test_an_activation_and_its_slopes(kernel, name, gated):
 
 
 def test_a_layout_that_nothing_reads_is_not_written():
-    kernel = Quantize(reference.identity, 1, E4M3, BOTH)
+    kernel = Quantize(reference.Identity(), 1, E4M3, BOTH)
     text = support.cuda_text(lambda x: kernel("mosaic", ToQuantize((x,), (x[0, 0],)))[0].values, normal(0, (256, 128)))
     assert "256x128xf8E4M3FN" in text and "128x256xf8E4M3FN" not in text
 
