@@ -73,7 +73,8 @@ def trainer(way: str, size: train.Size, text: np.ndarray) -> Callable[[int], dic
     pages = text[: len(text) // PAGE * PAGE].reshape(-1, PAGE)
     seen, held_out = np.delete(pages, np.s_[::HELD_OUT_EVERY], axis=0).ravel(), pages[::HELD_OUT_EVERY]
     tests = held_out[:, : PAGE - PAGE % (size.context + 1)].reshape(len(held_out), -1, size.context + 1)
-    (precision, group), apply = WAYS[way], train.Transformer(size).apply
+    precision, group = WAYS[way]
+    apply: Any = train.Transformer(size).apply
 
     def create(seed: jax.Array) -> Any:
         options = argparse.Namespace(seed=seed, steps=None, stock=False, moment_bits=None, weights="float32")

@@ -176,6 +176,14 @@ def rewrite_table(run: Run) -> str:
     return table(header, (row(*each) for each in run["seconds"].items()))
 
 
+def startup_table(run: Run) -> str:
+    def row(name: str, ways: Run) -> list[str]:
+        return [name, *(f"{ways[way][start]:.1f}" for start in ("cold", "warm") for way in ("stock", "accelerate"))]
+
+    header = ["seconds", "cold, stock", "cold, accelerate", "warm, stock", "warm, accelerate"]
+    return table(header, (row(*each) for each in run["models"].items()))
+
+
 def curve_table(run: Run) -> str:
     """How far each run is from the stock one, in means over 25 steps."""
     means = {name: np.reshape(losses, (-1, 25)).mean(axis=1) for name, losses in run["losses"].items()}
@@ -227,6 +235,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "products": product_tables,
             "attention": attention_table,
             "rewrite": rewrite_table,
+            "startup": startup_table,
             "curves": curve_table,
             "float8_curves": float8_curve_table,
         }

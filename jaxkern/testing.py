@@ -58,10 +58,9 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
         return
     if arguments.pop("return_argmax", False):
         raise ValueError("return_argmax must be False, because rounding may pick another of two close logits")
-    results, pullback = jax.vjp(lambda inputs: op(**arguments | inputs), inputs)
-    rng = np.random.default_rng(0)
-    cotangents = jax.tree.map(lambda y: jnp.zeros_like(y) + rng.standard_normal(y.shape).astype(y.dtype), results)
-    (gradients,) = pullback(cotangents)
+    rng, shapes = np.random.default_rng(0), jax.eval_shape(lambda inputs: op(**arguments | inputs), inputs)
+    cotangents = jax.tree.map(lambda y: rng.standard_normal(y.shape).astype(y.dtype), shapes)
+    results, gradients = _with_gradients(op, arguments, inputs, cotangents)
 
     with jax.enable_x64(), jax.default_device(jax.local_devices(backend="cpu")[0]):
         exact = jax.tree.map(_float64, inputs)
@@ -70,24 +69,33 @@ def assert_matches_reference(op: Callable[..., Any], *args: Any, **kwargs: Any) 
             total = (gated + exact["residual"]).astype(np.float64 if results[1].itemsize == 8 else np.float32)
             exact["residual"] = _float64(total.astype(results[1].dtype)) - gated
         others = jax.device_get({key: value for key, value in arguments.items() if key not in ("backend", "dtype")})
-        expected, pullback = jax.vjp(lambda exact: getattr(reference, name)(**others | exact), exact)
-        (expected_gradients,) = pullback(jax.tree.map(_float64, cotangents))
+        expected = _with_gradients(getattr(reference, name), others, exact, jax.tree.map(_float64, cotangents))
 
     # A gradient is a sum over rows if its argument, such as a scale or a table, serves many of them.
     shape_of_rows = max([*inputs.values(), *jax.tree.leaves(results)], key=lambda x: (x.ndim, x.size)).shape
     is_softmax = name.endswith(("softmax", "cross_entropy", "attention"))
-    found, wanted = _named(results, gradients), _named(expected, expected_gradients)
+    found, wanted = _named(results, gradients), _named(*expected)
     limits = {}
     for key, got in found.items():
         summed = is_softmax or (name == "col_sum" if key.startswith("result") else got.shape != shape_of_rows)
         limits[key] = 1e-5 if summed and got.dtype == jnp.float32 else _TOLERANCES[got.dtype.name]
     if name in _WITH_PRODUCTS:
         of_operands = _TOLERANCES[next(iter(inputs.values())).dtype.name]
-        plain, pullback = jax.vjp(lambda inputs: getattr(reference, name)(**others | inputs), inputs)
-        for key, rival in _named(plain, *pullback(cotangents)).items():
+        for key, rival in _named(*_with_gradients(getattr(reference, name), others, inputs, cotangents)).items():
             limits[key] = max(limits[key], of_operands, 1.25 * _error(rival, wanted[key]))
     for key, got in found.items():
         _assert_close(f"{name}: {key}", got, wanted[key], limits[key])
+
+
+def _with_gradients(f: Callable[..., Any], arguments: Any, floats: dict[str, Any], cotangents: Any) -> tuple[Any, Any]:
+    """f's results, and the gradients of `floats`, from one program in which XLA skips no rounding."""
+
+    def run(arrays: dict[str, Any], floats: dict[str, Any], cotangents: Any) -> tuple[Any, Any]:
+        results, pullback = jax.vjp(lambda floats: f(**arguments | arrays | floats), floats)
+        return results, *pullback(jax.tree.map(lambda y, dy: jnp.zeros_like(y) + dy, results, cotangents))
+
+    arrays = {key: x for key, x in arguments.items() if _is_array(x) and key not in floats}
+    return jax.jit(run, compiler_options={"xla_allow_excess_precision": False})(arrays, floats, cotangents)
 
 
 def _assert_same_program(runs: compare.Runs) -> None:
@@ -104,8 +112,12 @@ def _named(results: Any, gradients: dict[str, Any]) -> dict[str, Any]:
     return named | {f"the gradient of {key}": each for key, each in gradients.items()}
 
 
+def _is_array(value: Any) -> bool:
+    return isinstance(value, jax.Array | np.ndarray) and value.ndim > 0
+
+
 def _is_float_array(value: Any) -> bool:
-    return isinstance(value, jax.Array | np.ndarray) and value.ndim > 0 and jnp.issubdtype(value.dtype, jnp.floating)
+    return _is_array(value) and jnp.issubdtype(value.dtype, jnp.floating)
 
 
 def _float64(x: Any) -> np.ndarray:

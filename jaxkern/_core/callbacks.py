@@ -21,7 +21,7 @@ def name_by_digest(ctx: Any, results: Sequence[Any], call: Any) -> None:
     table = getattr(sys.modules[custom_partitioning.__module__], "_sharding_callbacks", {})
     producer = getattr(getattr(results[0], "owner", None), "operation", None)
     for operation in custom_call.calls_of("CustomSPMDPartitioning", producer) if producer else ():
-        callback = table.get(getattr(operation.attributes["backend_config"], "value_bytes", None))
+        callback: Any = table.get(getattr(operation.attributes["backend_config"], "value_bytes", None))
         if not hasattr(callback, "mesh"):
             continue
         program, shapes = ctx.module_context, [(x.shape, x.dtype) for x in ctx.avals_in]

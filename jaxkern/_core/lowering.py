@@ -79,8 +79,9 @@ def shared[T](function: Callable[..., T], settings: tuple[Any, ...], target: car
     if target.interpret:
         return function(*settings, target, operands)
     arrays, tree = jax.tree.flatten(operands)
-    results = jax.eval_shape(functools.partial(function, *settings, target), tree.unflatten(_without_mesh(arrays)))
-    return jax.tree.structure(results).unflatten(on_one_device(_Part(function, settings, target, tree), *arrays))
+    types = jax.tree.unflatten(tree, _without_mesh(arrays))
+    results = jax.tree.structure(jax.eval_shape(functools.partial(function, *settings, target), types))
+    return jax.tree.unflatten(results, on_one_device(_Part(function, settings, target, tree), *arrays))
 
 
 def _empty_mesh() -> jax.sharding.AbstractMesh:

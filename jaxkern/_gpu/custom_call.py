@@ -6,6 +6,7 @@ A call that looks otherwise is left alone, and is then compiled as Mosaic made i
 import hashlib
 import io
 from collections.abc import Iterator
+from typing import Any
 
 from jaxlib.mlir import ir, passmanager
 from jaxlib.mlir.dialects import func
@@ -71,4 +72,5 @@ def bytecode(module: ir.Module) -> bytes:
 
 
 def _config(call: ir.Operation) -> dict[str, ir.Attribute]:
-    return {each.name: each.attr for each in call.attributes[_CONFIG]} if _CONFIG in call.attributes else {}
+    config: Any = call.attributes[_CONFIG] if _CONFIG in call.attributes else ()  # noqa: SIM401
+    return {each.name: each.attr for each in config}
