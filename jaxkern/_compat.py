@@ -19,6 +19,14 @@ def interpreter_obstacle() -> str | None:
     return f"Mosaic GPU's interpreter runs these kernels from JAX 0.11.2 on, and this is {jax.__version__}"
 
 
+def interpreter(*, detect_races: bool) -> Any:
+    from jax.experimental.pallas import mosaic_gpu as plgpu
+
+    if obstacle := interpreter_obstacle():
+        raise ValueError(obstacle)
+    return plgpu.InterpretGPUParams(detect_races=detect_races)
+
+
 def ref_type(transforms: tuple[Any, ...] = (), *, write: bool) -> Any:
     """The type of a ref that inline code takes. From JAX 0.12 on, it says whether the code writes to it."""
     from jax.experimental.pallas import mosaic_gpu as plgpu

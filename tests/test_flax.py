@@ -18,10 +18,11 @@ import jaxkern.linen
 import jaxkern.nnx
 from jaxkern import optim
 from tests import support
-from tests.support import BF16, F32, assert_close, assert_same_bits, normal, on_both
+from tests.support import BF16, F32, assert_close, assert_same_bits, normal, on_both, table_oracle
 
 X = normal(0, (2, 3, 4, 16))
 KEY = jax.random.key(0)
+beside_flaxs_rope = pytest.mark.skipif(not hasattr(nnx, "RoPE"), reason="flax has a RoPE from 0.12.9 on")
 NORMS = pytest.mark.parametrize("name", ["LayerNorm", "RMSNorm"])
 RANDOM = {"scale_init": nn.initializers.normal(1.0)}
 # Options, and whether the kernel takes them.
@@ -208,6 +209,7 @@ def test_nnx_optimizer_equals_flax(kernel, make):
 
 
 @pytest.mark.parametrize("arguments", [(), (500.0, 16, 9)])
+@beside_flaxs_rope
 def test_nnx_rope_equals_flax(kernel, arguments):
     ours, stock = jaxkern.nnx.RoPE(*arguments), nnx.RoPE(*arguments)
     assert_same_bits(nnx.state(ours), nnx.state(stock))
@@ -217,6 +219,7 @@ def test_nnx_rope_equals_flax(kernel, arguments):
     assert_close(attend(rope=ours), attend(rope=stock), summed=True)
 
 
+@beside_flaxs_rope
 def test_nnx_rope_reads_tables_that_were_loaded(kernel):
     ours, stock = jaxkern.nnx.RoPE(1e4, 16, 9), nnx.RoPE(500.0, 16, 9)
     stock.cached_sin[...] *= 1.25
@@ -224,6 +227,16 @@ def test_nnx_rope_reads_tables_that_were_loaded(kernel):
     assert_close(ours(X), stock(X))
     ours.theta = 7.0  # Its tables are then of another rotation.
     assert_close(ours(X), nnx.RoPE(7.0)(X))
+
+
+def test_nnx_rope_makes_and_reads_its_tables_on_any_flax(backend):
+    layer, angles = jaxkern.nnx.RoPE(500.0, 16, 9), np.arange(9)[:, None] / 500 ** (np.arange(8) / 8)
+    assert_close(nnx.to_pure_dict(nnx.state(layer)), {"cached_cos": np.cos(angles), "cached_sin": np.sin(angles)})
+    layer.cached_sin[...] *= 1.25
+    assert_close(layer(X), table_oracle(X[..., None, :], np.cos(angles[:4]), 1.25 * np.sin(angles[:4]))[..., 0, :])
+    for arguments in [(16, None), (15, 9)]:
+        with pytest.raises(ValueError, match="embedding_size"):
+            jaxkern.nnx.RoPE(1e4, *arguments)
 
 
 @pytest.mark.parametrize("arguments", [(1e4, 8, 9), (1e4, 16, 3)], ids=["narrow", "short"])
@@ -243,12 +256,14 @@ def test_linen_rope():
 
 
 @pytest.mark.parametrize("x", [(X * 9).astype(np.int32), X > 0, X + 1j * X[::-1]], ids=lambda x: x.dtype.name)
+@beside_flaxs_rope
 def test_nnx_rope_takes_what_flax_takes(x):
     got, want = jaxkern.nnx.RoPE()(x), nnx.RoPE()(x.astype(np.int32) if x.dtype == bool else x)
     assert got.dtype == want.dtype
     assert_close(got, want, tolerance=2e-6)
 
 
+@beside_flaxs_rope
 def test_nnx_settings_changed_later_are_used():
     rope, norm = jaxkern.nnx.RoPE(), jaxkern.nnx.RMSNorm(16, rngs=nnx.Rngs(0))
     run = nnx.jit(lambda layer: layer(X))

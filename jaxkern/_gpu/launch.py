@@ -35,6 +35,7 @@ def launch(
     reduction_bytes: int = REDUCTION_BYTES,
     approx_math: bool = False,
     aligned: Sequence[jax.Array] = (),
+    closes_over_refs: bool = False,
 ) -> Callable[..., Any]:
     """`body` as a function of arrays, run by `clusters` clusters of `cluster_size` blocks.
 
@@ -42,6 +43,7 @@ def launch(
     block in that cluster and "warpgroup" its warpgroup in that block. No barriers are inserted for it, so
     a thread may read only memory that the launch does not write, or that this same thread writes.
     The `aligned` operands are only read, and start at a multiple of their size in any array that they are cut from.
+    A body that has no results `closes_over_refs`, whether or not that is given. vmap cannot batch such a launch.
     """
     mesh: dict[str, Any] = {}
     if warpgroups > 1:
@@ -63,10 +65,10 @@ def launch(
             reduction_scratch_bytes=reduction_bytes,
             approx_math=approx_math,
         ),
-        interpret=plgpu.InterpretGPUParams(detect_races=one_device) if target.interpret else None,
+        interpret=_compat.interpreter(detect_races=one_device) if target.interpret else None,
         **mesh,
     )
-    kernel = kernel if out_type else _compat.closing_over_refs(kernel)
+    kernel = _compat.closing_over_refs(kernel) if closes_over_refs or not out_type else kernel
     return lambda *operands: _in_own_buffers(kernel, *operands, but=aligned)
 
 

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 import pytest
 
 import jaxkern as jk
+from jaxkern import _compat
 from tests.support import cuda_kernels
 
 pytestmark = pytest.mark.every_case
@@ -57,3 +58,9 @@ def test_mosaic_does_not_fall_back_on_a_cpu():
 def test_importing_loads_neither_flax_nor_optax():
     code = "import sys, jaxkern; assert not {'flax', 'optax'} & set(sys.modules)"
     subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_an_interpreter_that_is_too_old_is_refused_by_name(monkeypatch):
+    monkeypatch.setattr(_compat, "_JAX", (0, 11, 1))
+    with pytest.raises(ValueError, match=r'backend cannot be "interpret": .* from JAX 0\.11\.2 on, .* Upgrade JAX'):
+        jk.rms_norm(jax.numpy.ones(4), backend="interpret")

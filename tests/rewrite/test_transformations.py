@@ -85,6 +85,7 @@ def test_under_a_transformation(name):
 
 @pytest.mark.parametrize("name", ["checkpoint with a policy", "scan of a checkpoint"])
 @pytest.mark.slow
+@pytest.mark.skipif(jax.__version__ == "0.11.0", reason="its jax_remat3 fails on a jit inside a checkpoint")
 def test_jaxs_next_checkpoint(name):
     jax.config.update("jax_remat3", True)
     try:

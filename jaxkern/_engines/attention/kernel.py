@@ -60,6 +60,7 @@ def map_tiles(
             warpgroups=CONSUMERS + 1,
             reduction_bytes=0,
             approx_math=True,
+            closes_over_refs=True,
         )
         return kernel(inputs)[0], jax.tree.map(jax.freeze, sums_ref)
 

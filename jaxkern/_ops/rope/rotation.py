@@ -98,7 +98,7 @@ def angle_cotangents(options: Options, operands: Operands, dy: jax.Array) -> Ang
 
 
 def _sum_by_position(values: jax.Array, positions: jax.Array, length: int) -> jax.Array:
-    """Adds each token's values to its row of an empty table. A scatter would use atomics, and not repeat."""
+    """Adds each token's values to its row of an empty table. A scatter of floats would use atomics, and not repeat."""
     mesh = jax.typeof(values).sharding.mesh
     if mesh.explicit_axes:
         values, positions = jax.reshard((values, positions), jax.NamedSharding(mesh, jax.P()))
@@ -113,9 +113,8 @@ def _sum_by_position(values: jax.Array, positions: jax.Array, length: int) -> ja
     # XLA's GPU backend drops entries when it fuses the scan's interleaving with the gathers around it.
     _, running = lax.associative_scan(add_if_equal, lax.optimization_barrier((positions, values)))
     running = lax.optimization_barrier(running)
-    rows = jnp.arange(length, dtype=jnp.int32)
-    last = jnp.searchsorted(positions, rows, side="right") - 1
-    return jnp.where((positions[last] == rows)[:, None], running[last], 0)
+    last = jax.ops.segment_max(jnp.arange(len(order), dtype=jnp.int32), positions, length, indices_are_sorted=True)
+    return jnp.where((last >= 0)[:, None], running[jnp.maximum(last, 0)], 0)
 
 
 def _rotate(options: Options, x: jax.Array, scale: jax.Array | None, *factors: jax.Array) -> jax.Array:

@@ -48,11 +48,12 @@ def floats(tree):
     return [x for x in jax.tree.leaves(tree) if support.is_float(x)]
 
 
+DECAY = 0.125 if optax.__version__ == "0.2.6" else SCHEDULE  # That optax keeps a decay's schedule at step 0.
 SETTINGS = {
     "scale_by_adam": lambda lib: lib.scale_by_adam(0.8, 0.9, 1e-3, 1e-4),
     "nesterov": lambda lib: lib.adam(0.1, nesterov=True),
     "no-memory": lambda lib: lib.adam(0.1, b1=0.0, b2=0.0),
-    "schedules": lambda lib: lib.adamw(SCHEDULE, weight_decay=SCHEDULE, mask={"dense": True, "gain": False}),
+    "schedules": lambda lib: lib.adamw(SCHEDULE, weight_decay=DECAY, mask={"dense": True, "gain": False}),
     "mask-function": lambda lib: lib.adamw(
         0.1, 0.9, 0.99, 1e-8, 0, None, 0.5, lambda p: jax.tree.map(lambda x: x.ndim > 1, p)
     ),
