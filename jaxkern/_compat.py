@@ -1,6 +1,6 @@
-"""All that differs between the supported versions of JAX and flax. Each piece names the version that makes it needless.
+"""All that differs between the supported versions of JAX, flax and optax. Each piece names its versions.
 
-Pallas and flax are imported where they are used, since a reference loads neither.
+Pallas, flax and optax are imported where they are used, since not every user of this module loads them.
 """
 
 from collections.abc import Callable, Sequence
@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 
 _JAX = jax.__version_info__
+in_conditional = jax.make_user_context(False)
 
 
 def interpreter_obstacle() -> str | None:
@@ -57,9 +58,37 @@ def closing_over_refs(kernel: Any) -> Callable[..., Any]:
     return kernel if _JAX >= (0, 11, 1) else kernel.fun
 
 
+def in_place_drawback() -> str | None:
+    """Before JAX 0.11.1, XLA copies what a kernel overwrites `in_conditional`, and in the other branch too."""
+    if _JAX >= (0, 11, 1) or not in_conditional.value:
+        return None
+    return "JAX 0.11.0 would copy the parameters and the state on every microbatch; upgrade JAX"
+
+
 def equation_of_dce_rule(arguments: Sequence[Any]) -> Any:
     """From what a rule gets after its flags. From JAX 0.12 on, another argument comes before the equation."""
     return arguments[-1]
+
+
+def barrier_keeping_types(tree: Any, like: Any) -> Any:
+    """`lax.optimization_barrier`. Before JAX 0.11.1 that makes all operands vary alike inside a `shard_map`.
+
+    So there the leaves get a barrier for each way in which their counterparts in `like` vary.
+    """
+    if _JAX >= (0, 11, 1):
+        return jax.lax.optimization_barrier(tree)
+    (leaves, structure), guarded = jax.tree.flatten(tree), dict[int, jax.Array]()
+    kinds = [jax.typeof(x).manual_axis_type.varying for x in jax.tree.leaves(like)]
+    for kind in dict.fromkeys(kinds):
+        guarded |= jax.lax.optimization_barrier({i: x for i, x in enumerate(leaves) if kinds[i] == kind})
+    return jax.tree.unflatten(structure, [guarded[i] for i in range(len(leaves))])
+
+
+def hyperparameter_dtype(params: Any) -> Any:
+    """What `inject_hyperparams` takes from optax 0.2.8 on. Before, it is the first gradient's, which may be 16-bit."""
+    import optax
+
+    return optax.tree.dtype(params, "highest") if jax.tree.leaves(params) else jnp.result_type(float)
 
 
 def nnx_rope() -> Any:

@@ -10,6 +10,7 @@ import optax
 from jax import lax
 from jax.typing import ArrayLike, DTypeLike
 
+from jaxkern import _compat
 from jaxkern._core.precision import is_gradient
 from jaxkern._optim.protocol import PyTree, Request, Stepper, run, stepper_of, with_extra_args
 from jaxkern._optim.wrappers import check_kind, launch_on
@@ -86,10 +87,12 @@ def _take_step(
     def emit() -> Any:
         batch = jax.tree.map(_in_place_of, grads, totals, is_leaf=lambda x: x is None)
         own = request._replace(factor=None, norm=None, skip=None)
-        result, inner = run(opt, batch, state.inner_opt_state, params, own)
+        with _compat.in_conditional(True):
+            result, inner = run(opt, batch, state.inner_opt_state, params, own)
         inner = optax.tree.cast_like(inner, state.inner_opt_state)
         # With one zero for all totals, XLA fills one array of each shape and copies it to the others.
-        result, inner, zeros = lax.optimization_barrier((result, inner, jax.tree.map(lambda _: 0, totals)))
+        zeros = jax.tree.map(lambda _: 0, totals)
+        result, inner, zeros = _compat.barrier_keeping_types((result, inner, zeros), like=(result, inner, totals))
         return result, inner, jax.tree.map(jnp.full_like, totals, zeros)
 
     def wait() -> Any:

@@ -13,6 +13,7 @@ from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
 from jaxkern._core import checks
+from jaxkern import _compat
 from jaxkern._core.backend import Backend
 from jaxkern._core.precision import is_narrow
 from jaxkern._optim import clipping
@@ -85,7 +86,7 @@ def inject_hyperparams(
     def factory(*args: Any, **kwargs: Any) -> Transformation:
         def build(params: PyTree, adapt: Adapt) -> Transformation:
             widens = is_ours and hyperparam_dtype is None and all(map(is_narrow, jax.tree.leaves(params)))
-            dtype = jnp.float32 if widens else hyperparam_dtype
+            dtype = jnp.float32 if widens else hyperparam_dtype or _compat.hyperparameter_dtype(params)
             adapted = functools.wraps(inner_factory)(lambda **arguments: adapt(inner_factory(**arguments)))
             return optax.inject_hyperparams(adapted, static, dtype)(*args, **kwargs)
 

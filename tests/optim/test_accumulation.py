@@ -6,7 +6,8 @@ import numpy as np
 import optax
 import pytest
 
-from jaxkern import optim
+import jaxkern as jk
+from jaxkern import _compat, optim
 from tests.ops.adam.test_optax import two_passes
 from tests.optim.test_wrappers import BAD_STEPS, adamw, assert_same_run, kernels, train
 from tests.support import BF16, F32
@@ -119,3 +120,12 @@ def test_a_bad_skip_function():
     tx = optim.MultiSteps(optim.adam(0.1), 2, should_skip_update_fn=lambda *_: (jnp.zeros(2), ()))
     with pytest.raises(ValueError, match="must return a boolean scalar"):
         train(tx)
+
+
+@pytest.mark.every_case
+@pytest.mark.parametrize(("version", "is_on_kernel"), [((0, 11, 0), False), ((0, 11, 1), True)])
+def test_adam_leaves_its_kernel_where_xla_would_copy_the_state(monkeypatch, version, is_on_kernel):
+    monkeypatch.setattr(_compat, "_JAX", version)
+    tx, params = optim.MultiSteps(optim.adam(0.1), 2), jnp.ones(1024)
+    (entry,) = jk.explain(lambda *args: optim.step(tx, *args), params, tx.init(params), params).entries
+    assert entry.kernel == is_on_kernel and ("upgrade JAX" in entry.reason) != is_on_kernel

@@ -80,7 +80,8 @@ def assert_same_run(got, want):
 
 def kernels(tx, params=None):
     params = jax.eval_shape(lambda: tree(0)) if params is None else params
-    report = jk.explain(functools.partial(optim.step, tx), params, jax.eval_shape(tx.init, params), params)
+    with jk.use_backend("mosaic"):
+        report = jk.explain(functools.partial(optim.step, tx), params, jax.eval_shape(tx.init, params), params)
     assert all(entry.kernel for entry in report.entries), report
     return {op: sum(e.count for e in report.entries if e.op == op) for op in {e.op for e in report.entries}}
 
@@ -188,6 +189,13 @@ def test_holes_and_integers(name):
         new, state = optim.step(tx, grads, tx.init(params), params)
         new, _ = optim.step(tx, grads, state, new)
         assert new["gain"] is None and (new["dense"]["bias"] == 1).all() and (new["dense"]["kernel"] < 1).all()
+
+
+def test_a_16_bit_first_leaf_does_not_round_the_hyperparameters():
+    params, tx = [jnp.ones(2, jnp.bfloat16), jnp.ones(2)], optim.inject_hyperparams(optim.adam)(0.5)
+    new, state = optim.step(tx, params, tx.init(params), params)
+    assert state.hyperparams["b2"] == np.float32(0.999)
+    np.testing.assert_allclose(new[1], 0.5, rtol=1e-6)
 
 
 @pytest.mark.parametrize("step", [optim.step, two_passes])

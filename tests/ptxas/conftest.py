@@ -1,5 +1,6 @@
 """Compiles for the card that JAXKERN_ARCH names, which need not be attached. A process can compile for only one."""
 
+import concurrent.futures
 import importlib.util
 import pathlib
 import re
@@ -66,11 +67,11 @@ def assemble(monkeypatch, capfd):
         with jk.use_backend("mosaic"), artificial_shared_memory_limit(card.shared_memory_bytes):
             lowered = jax.jit(lambda *args: f(*args), **jit).lower(*shapes)
         kernels = support.kernel_hashes(lowered.as_text())
-        assert all(each.result() for each in precompile.started.values()), "a kernel was not compiled in a thread"
+        concurrent.futures.wait(precompile.started.values())
         log = capfd.readouterr().out
         compiled = lowered.compile({"xla_gpu_cuda_data_dir": str(cuda)})
         later, warnings = capfd.readouterr()
-        assert "entry function" not in later, "XLA compiled a kernel again"
+        assert "entry function" not in later, "XLA compiled a kernel that a thread should have"
         assert "DynamicSliceFusion" not in warnings
         assert "wgmma.mma_async instructions are serialized" not in log
         reports = re.findall(r"entry function '(\w+)' for 'sm_(\d+).*?(\d+) bytes spill stores", log, re.DOTALL)

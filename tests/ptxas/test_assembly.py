@@ -92,6 +92,8 @@ def test_the_rope_plans_of_an_h200(assemble, h200, width, rotary_dim):
     [(optim.MultiSteps, None, F32), (optim.apply_if_finite, 8, F32), (optim.apply_if_finite, None, F16)],
 )
 def test_a_wrapped_step_works_in_place(assemble, wrap, bits, dtype):
+    if wrap is optim.MultiSteps and jax.__version__ == "0.11.0":
+        pytest.skip('it does not there, so "auto" takes the reference')
     tx = wrap(optim.adamw(0.1, max_grad_norm=1.0, moment_bits=bits), 4)
     params = [ROWS, ROWS, jax.ShapeDtypeStruct((65, 64), dtype)]
     args = params, jax.eval_shape(tx.init, params), params

@@ -117,7 +117,8 @@ def test_flaxs_train_state_is_named(wrap):
 @pytest.mark.parametrize("wrap", [lambda tx: tx, lambda tx: optim.MultiSteps(tx, 2)])
 def test_state_that_is_not_donated(wrap):
     tx = wrap(optim.chain(optax.clip_by_global_norm(1.0), optim.adamw(0.1)))
-    kept, donated = adam_entry(tx), adam_entry(tx, donate_argnums=0)
+    with jk.use_backend("mosaic"):
+        kept, donated = adam_entry(tx), adam_entry(tx, donate_argnums=0)
     assert kept.kernel and "not donated" in kept.reason
     assert donated.kernel and not donated.reason
 

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 from jax import lax
 
+from jaxkern import _compat
 from jaxkern._core.op import Op
 from jaxkern._core.signature import Signature
 from jaxkern._engines.leaves.chunk import Chunk
@@ -58,8 +59,10 @@ class Step(Op):
         return "a hyperparameter is an array, and the kernel takes scalars" if operands.coefficients.ndim > 1 else None
 
     def drawback(self, operands: StepOperands) -> str | None:
-        if self.options.apply or operands.in_8_bits:
+        if operands.in_8_bits:
             return None
+        if self.options.apply:
+            return _compat.in_place_drawback()
         return "it is an update, which XLA fuses with the code around it"
 
     def reference(self, operands: StepOperands) -> tuple[Leaf, ...]:
