@@ -12,8 +12,8 @@ import optax
 from jax.tree_util import KeyPath
 from jax.typing import DTypeLike
 
-from jaxkern._core import checks
 from jaxkern import _compat
+from jaxkern._core import checks
 from jaxkern._core.backend import Backend
 from jaxkern._core.precision import is_narrow
 from jaxkern._optim import clipping
