@@ -121,16 +121,14 @@ def step_tables(run: Run) -> str:
     for model, ways in run["models"].items():
         for way, each in ways.items():
             if "error" in each or "error" in ways["stock"]:
-                totals.append([f"{model}, {way}", each.get("error", ""), "", "", ""])
+                totals.append([f"{model}, {way}", each.get("error", ""), "", ""])
                 continue
             gain, peak = ways["stock"]["ms"] / each["ms"], each["peak_bytes"] / 1e9
-            totals.append(
-                [f"{model}, {way}", f"{each['ms']:.1f}", f"{gain:.2f}x", f"{peak:.1f}", f"{each['compile_s']:.0f}"]
-            )
+            totals.append([f"{model}, {way}", f"{each['ms']:.1f}", f"{gain:.2f}x", f"{peak:.1f}"])
             if "ms_by_kind" in each:  # PyTorch's step is not traced.
                 times = [f"{ms:.1f}" for ms in each["ms_by_kind"].values()]
                 parts.append([f"{model}, {way}", *times, *(f"{each[key]:g}" for key in _LAUNCHES)])
-    header = ["train step", "wall ms", "speed", "peak memory, GB", "compile, s"]
+    header = ["train step", "wall ms", "speed", "peak memory, GB"]
     kinds = [f"{kind}, ms" for kind in tracing.KINDS]
     return table(header, totals) + "\n\n" + table(["in one step", *kinds, *_LAUNCHES.values()], parts)
 

@@ -1,4 +1,4 @@
-"""Runs docs/recipes.md as it is written, in other people's trainers. The `trainers` group has Keras and Tunix."""
+"""Runs docs/recipes.md as it is written, in other people's trainers. `.ci/trainers` installs them."""
 
 import pathlib
 import re

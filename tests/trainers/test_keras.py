@@ -24,8 +24,7 @@ def bert(hub):
 @pytest.mark.parametrize(("make", "more"), [(llama, {"rope"}), (bert, set())])
 def test_fit_has_stocks_losses(make, more, follow, families, tmp_path):
     os.environ["KERAS_BACKEND"] = "jax"
-    import keras
-    import keras_hub
+    keras, keras_hub = map(pytest.importorskip, ("keras", "keras_hub"))
 
     def fit(accelerated):
         keras.config.set_dtype_policy("mixed_bfloat16")

@@ -13,6 +13,11 @@ TOKENS, ONES = np.random.default_rng(0).integers(3, 64, (4, 128), np.int32), np.
 STEPS, LAYERS = 4, {"attention", "norm", "rope", "mlp"}
 
 
+@pytest.fixture(autouse=True)
+def has_tunix():
+    pytest.importorskip("tunix")
+
+
 def qwen3(seed=0, lora=False):
     import qwix
     from tunix.models.qwen3 import model as qwen3
