@@ -122,7 +122,8 @@ def _lower(ctx: Any, *values: ir.Value, launch: Launch, modules: _Modules) -> Se
     module = ir.Module.parse(modules.bytecode[variant])
     for kernel in custom_call.kernels_in(module) if client else ():
         precompile.start(kernel, client)
-    result_types = module.operation.regions[0].blocks[0].operations[0].type.results
+    main: Any = ir.SymbolTable(module.operation)["main"]
+    result_types = main.type.results
     name = mlir.merge_mlir_modules(program.module, "launch", module, program.symbol_table)
     return func.CallOp(result_types, name, values).results
 
@@ -156,7 +157,7 @@ def _new_context(ctx: Any) -> Any:
 
 
 def _as_module(ctx: Any, launch: Launch, like: Sequence[ir.Value]) -> bytes:
-    """Fills the context's empty module. `main` comes first."""
+    """Fills the context's empty module."""
     own, types = ctx.module_context, [x.type for x in like]
     main = func.FuncOp("main", (types, []), ip=own.ip)
     own.symbol_table.insert(main)

@@ -5,6 +5,7 @@ compiling each kernel alone in a thread leaves XLA only to look it up. If that f
 """
 
 import concurrent.futures
+import contextlib
 import logging
 import os
 from typing import Any
@@ -24,7 +25,8 @@ started: dict[bytes, concurrent.futures.Future[bool]] = {}  # By the kernel's ha
 def start(call: ir.Operation, client: Any) -> None:
     """Starts on a Mosaic custom call, for the CUDA client that will compile its program."""
     if (key := custom_call.kernel_hash(call)) not in started:
-        started[key] = _threads.submit(_compile, custom_call.alone(call), client)
+        with contextlib.suppress(RuntimeError):  # No thread starts once Python is exiting.
+            started[key] = _threads.submit(_compile, custom_call.alone(call), client)
 
 
 def _compile(program: bytes, client: Any) -> bool:

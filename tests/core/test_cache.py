@@ -190,7 +190,7 @@ def test_a_stored_launch_serves_only_its_own_settings(lower, cache, monkeypatch)
     for owner, name, value in [
         (ptxas, "isa_version", lambda: 88),
         (jax, "__version__", "1"),
-        (digest, "_of_source", str),
+        (digest, "_SOURCE", ""),
     ]:
         with monkeypatch.context() as patch:
             patch.setattr(owner, name, value)
