@@ -197,4 +197,5 @@ def test_a_scans_matrices_are_read_where_they_lie(unroll):
     f, flat = functools.partial(scanned, unroll), (normal(1, 8 + 24 * 64 * 64) / 8).astype(BF16)
     assert_accelerates(f, flat, finds={"gated_mlp": 2, "ragged_dot": 2, "lora": 2})
     computations = jax.jit(jk.accelerate(f)).lower(flat).compile().as_text().split("\n\n")
-    assert any("mosaic_gpu_v2" in each and " dynamic-slice(" in each for each in computations) == (unroll == 1)
+    in_place = unroll == 1 and jax.__version__ != "0.11.0"  # That XLA copies every slice for a custom call.
+    assert any("mosaic_gpu_v2" in each and " dynamic-slice(" in each for each in computations) == in_place
