@@ -29,10 +29,10 @@ def isa_version() -> int | None:
 @contextlib.contextmanager
 def asked_once() -> Iterator[None]:
     """Mosaic would start ptxas anew for each cast of a mask or of 8 bits, which is a sixth of a step's lowering."""
-    if (version := isa_version()) is None:
+    query, version = getattr(_extension(), _QUERY, None), isa_version()
+    if query is None or version is None:
         yield
         return
-    query = getattr(_extension(), _QUERY)
     setattr(_extension(), _QUERY, lambda: version)
     try:
         yield
