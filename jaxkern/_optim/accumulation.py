@@ -47,8 +47,10 @@ class MultiSteps(Stepper, optax.MultiSteps):
         super().__init__(take_step, inner.launch if (inner := stepper_of(opt)) else launch_on(None))
 
     def init(self, params: PyTree) -> optax.MultiStepsState:
-        totals = optax.tree.zeros_like(params, dtype=self._accumulator_dtype)
-        return optax.MultiSteps.init(self, params)._replace(acc_grads=totals)
+        state, dtype = optax.MultiSteps.init(self, params), self._accumulator_dtype
+        if dtype is None or all(total.dtype == dtype for total in jax.tree.leaves(state.acc_grads)):
+            return state
+        return state._replace(acc_grads=optax.tree.zeros_like(params, dtype=dtype))  # Not every optax takes a dtype.
 
     def gradient_transformation(self) -> optax.GradientTransformation:
         return with_extra_args(self)

@@ -150,8 +150,7 @@ def _with_new_bodies(node: Node, outer: Context) -> evaluate.Evaluator | None:
             around = {"remat2": hoist.around_checkpoint, "scan": hoist.around_scan}.get(node.name)
             if around and (hoisted := around(params)):
                 return hoisted
-            if node.name == "remat2" and node.eqn.primitive.name != "remat2":  # It is `jax_remat3`'s.
-                return checkpoints.traced_again(params)
+            params = checkpoints.equation_params(node.eqn, params) if node.name == "remat2" else params
             return lambda *arrays: evaluate.rebind(node, arrays, params)
     return None
 

@@ -8,7 +8,7 @@ from typing import Any
 
 import jax
 from jax import ad_checkpoint
-from jax.extend.core import JaxprEqn, Primitive, jaxpr_as_fun, primitives
+from jax.extend.core import JaxprEqn, Primitive, primitives
 
 type Policy = Callable[..., object] | None
 
@@ -18,10 +18,9 @@ def params(eqn: JaxprEqn) -> dict[str, Any] | None:
     return eqn.params if eqn.primitive.name == "remat2" else _object_params(eqn, "RematTraced")
 
 
-def traced_again(params: dict[str, Any]) -> Callable[..., Any]:
-    """A checkpoint with these `params`, as a function of its operands."""
-    body = jaxpr_as_fun(params["jaxpr"])
-    return jax.checkpoint(body, policy=params["policy"], prevent_cse=params.get("prevent_cse", True))
+def equation_params(eqn: JaxprEqn, changed: dict[str, Any]) -> dict[str, Any]:
+    """The equation's own parameters, for a checkpoint whose `params` are `changed`."""
+    return changed if eqn.primitive.name == "remat2" else eqn.params | {"_prim": type(eqn.params["_prim"])(**changed)}
 
 
 def name(eqn: JaxprEqn) -> str | None:
