@@ -27,9 +27,10 @@ _LOWEST = float(np.finfo(np.float32).min)  # A maximum starts here, since infini
 
 
 class Results(NamedTuple):
-    """A probability is `2 ** ((score - peak) * log2(e) - shift)`.
+    """A probability is `2 ** ((score - peak) * unit * log2(e) - shift)`, with the score and the peak in `unit`s.
 
-    Only scores with a bias have a peak. A bias can be so large that a sum with it would lose the normaliser.
+    The peak is a row's largest score. It can be so large that a sum with it would lose the normaliser, and a product
+    with it more than the exponential's range. So it is subtracted first.
     """
 
     output: Any
@@ -37,9 +38,14 @@ class Results(NamedTuple):
     peak: Any
 
 
+def unit(options: Options, biased: bool) -> float:
+    """Until the exponential, scores are counted in this, which spares each a multiplication."""
+    return 1.0 if biased else options.softcap or options.scale
+
+
 @dataclasses.dataclass(frozen=True)
 class _Scores:
-    """One step's scores. Until the exponential they are in a `unit`, which spares each a multiplication."""
+    """One step's scores."""
 
     options: Options
     step: Step
@@ -56,7 +62,7 @@ class _Scores:
 
     @property
     def unit(self) -> float:
-        return 1.0 if self.bias is not None else self.options.softcap or self.options.scale
+        return unit(self.options, self.bias is not None)
 
     def has(self, name: str) -> bool:
         inputs = self.step.rows.inputs
@@ -81,8 +87,7 @@ class _Scores:
         return x, slope
 
     def probabilities(self, x: jax.Array) -> jax.Array:
-        x = x - self.vector("peak") if self.has("peak") else x
-        return jnp.exp2(x * (self.unit * LOG2_E) - self.vector("shift"))
+        return jnp.exp2((x - self.vector("peak")) * (self.unit * LOG2_E) - self.vector("shift"))
 
     def kept(self, x: jax.Array) -> jax.Array:
         return jnp.where(self.step.bits("keep"), x, 0.0) if self.has("keep") else x
@@ -124,17 +129,12 @@ class _Scores:
 def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, sums: None) -> None:
     """The rows are queries, and the columns keys and values. One step's softmax overlaps the last step's sum."""
     target, vectors, dtype = rows.target, rows.vectors(), out.output.dtype
-    biased = out.peak is not None
 
     def softmax(scores: _Scores, products: jax.Array, old: jax.Array) -> tuple[jax.Array, ...]:
         """The weights, the new maximum, the factor for all that was summed under the old one, and the weights' sum."""
         step, (x, _) = scores.step, scores.masked(products)
-        if biased:
-            new = jnp.maximum(old, jnp.max(x, axis=1))
-            weights, factor = jnp.exp2((x - step.spread(new)) * LOG2_E), jnp.exp2((old - new) * LOG2_E)
-        else:
-            new = jnp.maximum(old, jnp.max(x, axis=1) * (scores.unit * LOG2_E))
-            weights, factor = jnp.exp2(x * (scores.unit * LOG2_E) - step.spread(new)), jnp.exp2(old - new)
+        new, to_base_2 = jnp.maximum(old, jnp.max(x, axis=1)), scores.unit * LOG2_E
+        weights, factor = jnp.exp2((x - step.spread(new)) * to_base_2), jnp.exp2((old - new) * to_base_2)
         kept = scores.kept(weights)
         step.release(0)
         return kept, new, factor, jnp.sum(weights, axis=1)
@@ -171,10 +171,9 @@ def forward(options: Options, zero_if_empty: bool, rows: Rows, out: Results, sum
     factor = jnp.where(normaliser == 0, 0.0, factor) if zero_if_empty else factor
     if "keep" in rows.inputs.words:  # A row of NaN of which nothing is kept gives zeros.
         factor = jnp.where(normaliser != normaliser, 0.0, factor)
-    shift = jnp.where(normaliser == 0, np.inf, jnp.log(normaliser) * LOG2_E + (0.0 if biased else largest))
+    shift = jnp.where(normaliser == 0, np.inf, jnp.log(normaliser) * LOG2_E)
     rows.store_vector(out.shift, shift)
-    if biased:
-        rows.store_vector(out.peak, largest)
+    rows.store_vector(out.peak, largest)
     rows.store_matrices([out.output], [total * spread(factor, total.shape, axis=0)])
 
 

@@ -13,7 +13,7 @@ from jaxkern._core.op import Kernel
 from jaxkern._core.signature import Signature
 from jaxkern._gpu.card import Target
 from jaxkern._ops.attention import launches, masks
-from jaxkern._ops.attention.formulas import LOG2_E, Results
+from jaxkern._ops.attention.formulas import Results, unit
 from jaxkern._ops.attention.reference import BackwardOperands, Operands, Options
 from jaxkern._ops.attention.signatures import OUTPUT, PER_QUERY, axis_names
 
@@ -50,8 +50,7 @@ class Forward(Kernel):
         total = jnp.where(total == 0, 1, total) if self.zero_if_empty else total
         keep = None if operands.keep is None else masks.unpacked(operands.keep, queries, keys)
         output = self.options.weighted_sum(weights / total, operands._replace(keep=keep))
-        shift = lax.stop_gradient(jnp.log2(total))
-        statistics = (shift + peak * LOG2_E, None) if operands.bias is None else (shift, peak)
+        statistics = lax.stop_gradient(jnp.log2(total)), peak / unit(self.options, operands.bias is not None)
         return Results(output, *jax.tree.map(lambda each: masks.padded(each[..., 0]), statistics))
 
     def launch(self, target: Target, operands: Operands) -> Results:

@@ -58,7 +58,7 @@ def forward(options: Options, zero_if_empty: bool, target: Target, operands: Ope
     tiles = 1.5 + (flat.bias is not None and (flat.keep is not None or bool(options.softcap)))
     pipeline = Pipeline(target, _plan(inputs, [output], tiles), _query_schedule(target, flat), by_query=True, group=1)
     formula = functools.partial(formulas.forward, options, zero_if_empty)
-    out_type = Results(output, per_query, None if flat.bias is None else per_query)
+    out_type = Results(output, per_query, per_query)
     out, _ = map_tiles(formula, inputs, pipeline, name="attention_forward", out_type=out_type)
     *leading, _, heads, group, _ = operands.query.shape
     statistics = jax.tree.map(lambda x: x.reshape(*leading, heads, group, -1), out[1:])
@@ -72,7 +72,7 @@ def backward(
     flat = _Flat.of(operands)
     # A softmax's backward pass subtracts this sum from the cotangent of each probability.
     delta = jnp.sum(doutput.astype(jnp.float32) * results.output.astype(jnp.float32), axis=-1)
-    vectors = _present(shift=results.shift, peak=results.peak, delta=masks.padded(jnp.moveaxis(delta, -3, -1)))
+    vectors = {"shift": results.shift, "peak": results.peak, "delta": masks.padded(jnp.moveaxis(delta, -3, -1))}
     matrices = flat.query, doutput.reshape(*flat.query.shape[:-1], -1)
     queries = Side(matrices, {name: _merged(x, 1) for name, x in vectors.items()})
     dquery, dbias = _query_gradient(options, target, flat, queries, of_bias)

@@ -123,6 +123,23 @@ def test_a_mask_in_the_bias_can_hide_whole_rows(kernel, fill):
     assert_close(got, want, 2 * support.TOLERANCES["bfloat16"])
 
 
+@pytest.mark.parametrize(("size", "dtype"), [(3e3, BF16), (5e4, F16), (-3e6, BF16)])
+@pytest.mark.parametrize("biased", [False, True])
+def test_huge_scores_cost_no_accuracy(kernel, size, dtype, biased):
+    """All scores are equal, and between 1e6 and 1e13 in size, as in a run that diverges."""
+    query, key, value = (np.array(x) for x in operands(width=16, dtype=dtype))
+    query[..., 0], query[..., 1:], key[..., 0] = abs(size), 0, size
+    options = {"bias": np.zeros(130, F32) if biased else None, "scale": 0.3, "is_causal": True}
+    cotangent = normal(5, query.shape, dtype) / 64
+
+    def results(backend):
+        call = functools.partial(jk.dot_product_attention, **options, backend=backend)
+        output, dquery, *rest = jax.tree.leaves(jax.jit(support.with_gradients(call))([query, key, value], cotangent))
+        return output, dquery[..., 1:], *rest  # The first column is a sum that cancels.
+
+    assert_close(results(kernel), results("xla"), 2 * support.TOLERANCES[np.dtype(dtype).name])
+
+
 @on_gpu
 @pytest.mark.parametrize("width", [64, 80, 128, 256])
 @pytest.mark.parametrize("biased", [False, True])
