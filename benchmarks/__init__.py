@@ -1,1 +1,1 @@
-"""Benchmarks: `python -m benchmarks --help`."""
+"""Times whole steps (`python -m benchmarks.steps`) and single ops (`python -m benchmarks.ops`)."""

@@ -6,7 +6,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.case import OURS
+from benchmarks.ops.case import OURS
 from benchmarks.saved import Run, percent_of_copy
 
 HEADLINE = [

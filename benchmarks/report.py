@@ -5,26 +5,24 @@ from collections.abc import Iterable, Sequence
 
 import numpy as np
 
-from benchmarks import adam, quantize, tracing
-from benchmarks.case import OURS
+from benchmarks.ops.case import OURS
 from benchmarks.saved import RESULTS, ROOT, Run, load, percent_of_copy
 
-PAGES = (ROOT / "docs/performance.md", RESULTS / "ops.md")
-# The rows that the manual shows, of an op that has more than four.
-_FEW = {
-    *(f"{shape} bfloat16" for shape in ("524288 x 128", "65536 x 1024", "16384 x 4096", "4096 x 16384")),
-    *("4 x 4096 x 32 x 128", "28 x 4096 x 9 x 64", "4 x 4096 x 32 x 128, turning 32"),
-    *("65536 x 1024", "16384 x 4096", "4096 x 16384", "1336 x 50257"),
-    *("256 x 256 x 1024", "14 x 4096 x 1152", "85 x 256 x 3072"),
-    *("GPT-2 124M", "GPT-2 124M, clipped", "Llama-shaped 362M, clipped", "200 leaves of 16384"),
-    *(case.label for op in ("adam_wrapped", "adam_16_bits") for case in adam.cases(op)),
-    *(case.label for case in quantize.cases("quantize")),
-}
-_LAUNCHES = {
-    "graph_launches": "CUDA graphs",
-    "launches_outside_graphs": "other launches",
-    "synchronisations": "host syncs",
-}
+PAGES = (ROOT / "docs/performance.md", RESULTS / "ops.md", RESULTS / "steps.md")
+_STOCK = ("flax", "optax", "stock JAX", "stock JAX, rotate_half")
+_PYTORCH = ("PyTorch", "PyTorch fused", "torch.compile", "Liger")
+# The cases that the manual shows, as (file, op, label).
+_SUMMARY = [
+    *(("ops", op, "16384 x 4096 bfloat16") for op in ("layer_norm", "rms_norm", "add_rms_norm")),
+    ("ops", "rope", "4 x 4096 x 32 x 128"),
+    ("ops", "rope", "4 x 4096 x 32 x 128, turning 32"),
+    ("ops", "rms_norm_rope", "4 x 4096 x 32 x 128"),
+    ("adam", "adam", "GPT-2 124M"),
+    ("adam", "adam", "GPT-2 124M, clipped"),
+    ("ops", "softmax", "16384 x 4096"),
+    ("ops", "cross_entropy", "1047 x 128256"),
+    ("distributions", "kl_divergence", "884 x 151936"),
+]
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -37,11 +35,9 @@ def machine(run: Run) -> str:
     return f"{run['card']}{copy}; {', '.join(f'{name} {version}' for name, version in run['versions'].items())}."
 
 
-def op_table(run: Run, op: str, *, few: bool = False) -> str:
+def op_table(run: Run, op: str) -> str:
     """Our time and share of copy speed, and how many times as long each peer takes."""
     cases = [case for case in run["cases"] if case["op"] == op]
-    if few and len(cases) > 4:
-        cases = [case for case in cases if case["label"] in _FEW] or cases[:4]
     peers = list(dict.fromkeys(name for case in cases for name in case["contenders"] if name != OURS))
 
     def row(case: Run) -> list[str]:
@@ -81,18 +77,17 @@ def card_table(run: Run) -> str:
     return table(["op", "of copy speed", "lowest at", "stock JAX"], (row(*each) for each in groups.items()))
 
 
-def compile_table(run: Run) -> str:
-    def row(case: Run) -> list[str]:
-        ours, stock = (case["contenders"][name] for name in (OURS, "optax"))
-        return [
-            case["label"],
-            f"{ours['compile_s']:.1f}",
-            f"{stock['compile_s']:.1f}",
-            f"{ours['temporary_bytes'] / 1e6:.2f}",
-        ]
+def summary_table(runs: dict[str, Run]) -> str:
+    """A few cases, each beside the fastest of stock JAX's spellings and of PyTorch's."""
 
-    cases = [case for case in run["cases"] if case["op"] == "adam" and "us" in case["contenders"][OURS]]
-    return table(["adam", "compile, s", "optax's, s", "temporaries, MB"], map(row, cases))
+    def row(file: str, op: str, label: str) -> list[str]:
+        (case,) = (each for each in runs[file]["cases"] if (each["op"], each["label"]) == (op, label))
+        us = {name: each["us"] for name, each in case["contenders"].items() if "us" in each}
+        ratios = (min(us[name] for name in names if name in us) / us[OURS] for names in (_STOCK, _PYTORCH))
+        title = f"`{op}`, {label.removesuffix(' bfloat16')}"
+        return [title, f"{percent_of_copy(runs[file], case, OURS):.0f}%", *(f"{each:.2f}x" for each in ratios)]
+
+    return table(["", "of copy speed", "stock JAX", "PyTorch or Liger"], (row(*each) for each in _SUMMARY))
 
 
 def offload_table(run: Run) -> str:
@@ -116,21 +111,42 @@ def memory_table(run: Run) -> str:
     return table(["peak memory beyond logits and gradient, MB", OURS, "optax"], map(row, cases))
 
 
-def step_tables(run: Run) -> str:
-    totals, parts = [], []
-    for model, ways in run["models"].items():
-        for way, each in ways.items():
-            if "error" in each or "error" in ways["stock"]:
-                totals.append([f"{model}, {way}", each.get("error", ""), "", ""])
-                continue
-            gain, peak = ways["stock"]["ms"] / each["ms"], each["peak_bytes"] / 1e9
-            totals.append([f"{model}, {way}", f"{each['ms']:.1f}", f"{gain:.2f}x", f"{peak:.1f}"])
-            if "ms_by_kind" in each:  # PyTorch's step is not traced.
-                times = [f"{ms:.1f}" for ms in each["ms_by_kind"].values()]
-                parts.append([f"{model}, {way}", *times, *(f"{each[key]:g}" for key in _LAUNCHES)])
-    header = ["train step", "wall ms", "speed", "peak memory, GB"]
-    kinds = [f"{kind}, ms" for kind in tracing.KINDS]
-    return table(header, totals) + "\n\n" + table(["in one step", *kinds, *_LAUNCHES.values()], parts)
+def _against(stock: Run, ours: Run) -> list[str]:
+    """Both steps' times and peak memory, and our speed."""
+    cells = [each.get("error") or f"{each['ms']:.1f} ({each['peak_bytes'] / 1e9:.1f})" for each in (stock, ours)]
+    return [*cells, f"{stock['ms'] / ours['ms']:.2f}x" if "ms" in stock and "ms" in ours else ""]
+
+
+def step_table(run: Run) -> str:
+    """Each model's row, and one more if it has a setting of its own."""
+    rows = (
+        [name + suffix, *_against(ways["stock" + suffix], ways["accelerate" + suffix])]
+        for name, ways in run["models"].items()
+        for suffix in ("", ", own setting")
+        if "stock" + suffix in ways
+    )
+    return table(["ms (GB)", "stock", "accelerate", "speed"], rows)
+
+
+def precision_table(run: Run) -> str:
+    rows = (
+        [f"{name}, {way}", *_against(ways["stock"], each)[1:]]
+        for name, ways in run["models"].items()
+        for way, each in ways.items()
+    )
+    return table(["", "ms (GB)", "speed"], rows)
+
+
+def finetune_table(run: Run) -> str:
+    def row(name: str, ways: Run) -> list[str]:
+        stock, ours = ways["stock"], ways["accelerate"]
+        if "error" in stock or "error" in ours:
+            return [name, stock.get("error", ""), ours.get("error", ""), "", ""]
+        gap = np.abs(np.subtract(stock["losses"], ours["losses"])).max()
+        return [name, f"{stock['ms']:.0f}", f"{ours['ms']:.0f}", f"{stock['ms'] / ours['ms']:.2f}x", f"{gap:.3f}"]
+
+    header = ["ms an update", "stock", "accelerate", "speed", "largest gap in loss"]
+    return table(header, (row(*each) for each in run["models"].items()))
 
 
 def product_tables(run: Run) -> str:
@@ -225,11 +241,12 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "machine": machine,
             "every_op": every_op_table,
             "card": card_table,
-            "compile": compile_table,
+            "summary": lambda _: summary_table(runs),
             "offload": offload_table,
             "memory": memory_table,
-            "steps": step_tables,
-            "totals": lambda run: step_tables(run).partition("\n\n")[0],
+            "steps": step_table,
+            "precision": precision_table,
+            "finetune": finetune_table,
             "products": product_tables,
             "attention": attention_table,
             "rewrite": rewrite_table,
@@ -237,9 +254,7 @@ def fill(page: str, runs: dict[str, Run]) -> str:
             "curves": curve_table,
             "float8_curves": float8_curve_table,
         }
-        texts = [
-            special[part](runs[name]) if part in special else op_table(runs[name], part, few=True) for part in parts
-        ]
+        texts = [special[part](runs[name]) if part in special else op_table(runs[name], part) for part in parts]
         return f"{match[1]}\n" + "\n\n".join(texts) + "\n<!-- end -->"
 
     return re.sub(r"(<!-- (?!end)(.*?) -->).*?<!-- end -->", section, page, flags=re.DOTALL)

@@ -53,6 +53,11 @@ def windows_of(tokens: np.ndarray, step: int, args: argparse.Namespace) -> np.nd
     return tokens[starts + np.arange(args.context + 1)]
 
 
+def update(model: Any, optimizer: nnx.Optimizer, tokens: np.ndarray, step: int, args: argparse.Namespace) -> float:
+    """Takes one step, and returns its loss."""
+    return float(np.mean([microbatch(model, optimizer, each, args.stock) for each in windows_of(tokens, step, args)]))
+
+
 def identity(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespace) -> dict[str, Any]:
     """What makes two commands the same run. The model counts by its contents, not by the name that it was given."""
     weights, layers = hashlib.sha256(), model.layers
@@ -117,8 +122,7 @@ def train(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespace) 
         with progress.Progress(*columns) as bar:
             task = bar.add_task("compiling", total=args.steps, completed=done)
             for step in range(done + 1, args.steps + 1):
-                batch = [microbatch(model, optimizer, each, args.stock) for each in windows_of(tokens, step, args)]
-                losses.append(float(np.mean(batch)))
+                losses.append(update(model, optimizer, tokens, step, args))
                 if not np.isfinite(losses[-1]):
                     sys.exit(f"error: the loss is {losses[-1]} at step {step}; try a lower --learning-rate")
                 bar.update(task, advance=1, description=f"loss {losses[-1]:.3f}")
@@ -131,7 +135,7 @@ def train(model: llama_nnx.Llama, tokens: np.ndarray, args: argparse.Namespace) 
     return losses
 
 
-def parse_arguments() -> argparse.Namespace:
+def parse_arguments(arguments: list[str] | None = None) -> argparse.Namespace:
     parser = argparse.ArgumentParser(
         prog="python -m examples.finetune", description=__doc__, formatter_class=argparse.ArgumentDefaultsHelpFormatter
     )
@@ -152,7 +156,7 @@ def parse_arguments() -> argparse.Namespace:
         "--lora", type=int, default=0, metavar="RANK", help="train only adapters, and merge them at the end"
     )
     parser.add_argument("--stock", action="store_true", help="use plain flax and optax")
-    args = parser.parse_args()
+    args = parser.parse_args(arguments)
     for flag in numbers:
         if not 0 < (value := getattr(args, flag[2:].replace("-", "_"))) < np.inf:
             parser.error(f"{flag} must be positive; got {value}")
@@ -161,25 +165,31 @@ def parse_arguments() -> argparse.Namespace:
     return args
 
 
+def load(args: argparse.Namespace) -> tuple[llama_nnx.Llama, np.ndarray, pathlib.Path]:
+    """The pretrained model, the text's tokens, and the model's folder."""
+    with pretrained.naming(args.text):
+        text = args.text.read_text("utf-8-sig")
+        if "\0" in text:
+            raise ValueError("it has NUL characters, as UTF-16 and binary files do; save it as UTF-8")
+    folder = pretrained.fetch(args.model)
+    if folder.resolve() == args.output.resolve():
+        raise ValueError("--output would overwrite --model; choose another folder")
+    model = llama_nnx.load(folder, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
+    if args.context > model.max_positions:
+        raise ValueError(f"--context {args.context} is more than the model's {model.max_positions} positions")
+    tokenizer = pretrained.load_tokenizer(folder)
+    tokens = np.array(pretrained.encode(text, tokenizer, model.embed_tokens.num_embeddings), np.int32)
+    if len(tokens) <= args.context:
+        raise ValueError(f"{args.text} has {len(tokens)} tokens, and needs more than --context {args.context}")
+    return model, tokens, folder
+
+
 def main() -> list[float]:
     args = parse_arguments()
     try:
-        with pretrained.naming(args.text):
-            text = args.text.read_text("utf-8-sig")
-            if "\0" in text:
-                raise ValueError("it has NUL characters, as UTF-16 and binary files do; save it as UTF-8")
         if any(args.output.glob("*.safetensors")) and not (args.output / "checkpoints").is_dir():
             raise ValueError(f"{args.output} holds another model; choose another --output")
-        folder = pretrained.fetch(args.model)
-        if folder.resolve() == args.output.resolve():
-            raise ValueError("--output would overwrite --model; choose another folder")
-        model = llama_nnx.load(folder, jnp.bfloat16 if jax.default_backend() == "gpu" else jnp.float32)
-        if args.context > model.max_positions:
-            raise ValueError(f"--context {args.context} is more than the model's {model.max_positions} positions")
-        tokenizer = pretrained.load_tokenizer(folder)
-        tokens = np.array(pretrained.encode(text, tokenizer, model.embed_tokens.num_embeddings), np.int32)
-        if len(tokens) <= args.context:
-            raise ValueError(f"{args.text} has {len(tokens)} tokens, and needs more than --context {args.context}")
+        model, tokens, folder = load(args)
         args.output.mkdir(parents=True, exist_ok=True)
     except (OSError, ValueError) as error:
         sys.exit(f"error: {str(error).splitlines()[0]}")

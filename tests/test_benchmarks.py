@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import pickle
 
 import jax
 import jax.numpy as jnp
@@ -11,26 +12,25 @@ import optax
 import pytest
 
 import jaxkern as jk
-from benchmarks import (
+from benchmarks import harness
+from benchmarks.ops import (
     adam,
     attention,
-    by_hand,
     case,
     copy_speed,
     distributions,
     experts,
-    float8_curves,
-    harness,
     modulated,
-    ordinary,
-    precision,
     products,
     quantize,
     rope,
-    steps,
+    runner,
     sweep,
-    train_step,
 )
+from benchmarks.steps import float8_curves, jobs, precision
+from benchmarks.steps import runner as step_runner
+from benchmarks.steps.models import ordinary
+from benchmarks.steps.timing import Compiled
 from examples import train
 from tests.rewrite.checks import kernels
 from tests.support import assert_close, cuda_kernels, float8_oracle, normal
@@ -47,11 +47,11 @@ def test_results_keep_their_cases_order_even_if_the_cases_hold_arrays(monkeypatc
     def pool(cases, jobs, deadline):  # Workers send back copies: the first case, then the others in any order.
         return ((copy.deepcopy(each), {"XLA": {"us": 1.0}}) for each in [*cases[:1], *reversed(cases[1:])])
 
-    monkeypatch.setattr(harness, "_run_pool", pool)
+    monkeypatch.setattr(runner, "_run_pool", pool)
     kernels = sweep.kernels("cross_entropy", 32000, "bfloat16")
     cases = [sweep.Sweep("cross_entropy", name, *each) for name, each in kernels.items()]
     assert any(isinstance(x, np.ndarray) for x in cases[0].operands)
-    labels = [[each["label"] for each in run["cases"]] for run in harness.run(cases, jobs=2)]
+    labels = [[each["label"] for each in run["cases"]] for run in runner.run(cases, jobs=2)]
     assert labels == [["backward"], ["forward", "backward"]]
 
 
@@ -77,28 +77,19 @@ def test_an_overwriting_contender_runs_again_and_spares_the_shared_inputs():
     assert inputs[0][0].tolist() == [1, 1, 1]
 
 
-@pytest.mark.parametrize(
-    ("kind", "options"), [(by_hand.GPT2, {"padding": 3}), (by_hand.Qwen3, {})], ids=["GPT-2", "Qwen3"]
-)
-@pytest.mark.slow
-def test_every_build_of_a_model_computes_the_same(kind, options):
-    tokens = np.random.default_rng(0).integers(0, 61, (1, 9), np.int32)
+@pytest.mark.gpu
+def test_a_step_that_was_sent_to_another_process_trains_alike():
+    model = ordinary.Llama(61, 1, (2, 8), ordinary.Shape(16, 2, 1, 8, 32, dtype=jnp.float32))
+    stock, ours = (Compiled.of(jobs.in_flax(model, way), {}) for way in jobs.WAYS)
+    got, want = pickle.loads(pickle.dumps(ours.serialized())).loaded().measure(), stock.measure()
+    assert got["ms"] > 0 and want["losses"][2] < want["losses"][0]
+    np.testing.assert_allclose(got["losses"], want["losses"], rtol=4e-3)
 
-    def loss_and_gradient(way, **options):
-        kit = by_hand.Kit(way)
-        model = kind(kit, 61, layers=1, **options)
-        shapes = jax.eval_shape(model.init, jax.random.key(0), tokens[:, :-1])
-        params = jax.tree.map(lambda p: normal(p.size, p.shape) / 32 + (p.ndim == 1), shapes)
 
-        def loss_of(params):
-            return kit.loss(model.apply(params, tokens[:, :-1]), tokens[:, 1:])
-
-        loss, grads = jax.jit(jax.value_and_grad(loss_of))(params)
-        return loss, grads["params"]["Dense_0"]["kernel"]  # The queries', which passes through every other part.
-
-    expected = loss_and_gradient("stock")
-    for way in ("imports", "fused"):  # They round to bfloat16 at different points.
-        assert_close(loss_and_gradient(way, **options), expected, 2e-2)
+def test_a_step_with_another_first_loss_gets_no_time():
+    first_losses = {}
+    results = [step_runner.checked({"losses": [loss]}, first_losses, "model") for loss in (10.0, 10.01, 11.0, np.nan)]
+    assert ["error" in each for each in results] == [False, False, True, True]
 
 
 @pytest.mark.parametrize(
@@ -123,8 +114,8 @@ def test_every_build_of_a_model_computes_the_same(kind, options):
 @pytest.mark.slow
 def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
     model = ordinary.MODELS[name].clone(layers=2)
-    state = jax.eval_shape(functools.partial(train_step.create, model, "accelerate"))
-    found = kernels(functools.partial(train_step.step, "accelerate"), state, model.batch())
+    create, step, batch = jobs.in_flax(model, "accelerate")
+    found = kernels(step, jax.eval_shape(create), batch)
     assert found.pop("adam") and found.pop("gradient norm")
     assert found.pop("dot_product_attention") == 2  # Without a GPU, the models do not call cuDNN.
     assert found == expected
@@ -134,20 +125,13 @@ def test_what_accelerate_finds_in_the_ordinary_models(name, expected):
 @pytest.mark.parametrize("name", ordinary.MODELS)
 def test_accelerate_keeps_the_ordinary_models_gradients(name):
     model = ordinary.MODELS[name].clone(layers=2, tokens=(2, 128))
-    jit, batch = functools.partial(jax.jit, compiler_options=steps.COMPILER_OPTIONS | steps.UNTUNED), model.batch()
+    jit, batch = functools.partial(jax.jit, compiler_options=harness.UNTUNED), model.batch()
     params = jit(model.init)(jax.random.key(0, impl="rbg"), batch)
     with jk.use_backend("mosaic"):
         got, want = (jit(jax.value_and_grad(f))(params, batch) for f in (jk.accelerate(model.apply), model.apply))
     relative_error = jit(lambda a, b: optax.tree.norm(optax.tree.sub(a, b)) / optax.tree.norm(b))  # Too large to fetch.
     for a, b in zip(got, want, strict=True):
         assert relative_error(a, b) <= 3e-2  # Both round to bfloat16.
-
-
-def test_accelerate_is_timed_with_the_options_that_are_best_for_stock():
-    times = {("stock", False): 9, ("stock", True): 10, ("accelerate", False): 8, ("accelerate", True): 7}
-    times |= {("hand-tuned stock", False): 9, ("hand-tuned stock", True): 6}
-    chosen = train_step.with_stocks_options({key: {"ms": ms} for key, ms in times.items()})
-    assert {way: each["ms"] for way, each in chosen.items()} == {"stock": 9, "accelerate": 8, "hand-tuned stock": 6}
 
 
 @pytest.mark.parametrize("op", ["gated_mlp", "mlp", "linear_cross_entropy", "gated_mlp with adapters"])
@@ -200,8 +184,8 @@ def test_each_quantising_case_times_one_kernel(kind):
 def test_precision_reaches_the_benchmarks_models(name):
     model = precision.MODELS[name].clone(layers=1)
     way = precision.ways(model)[2]
-    state = jax.eval_shape(functools.partial(train_step.create, model, way))
-    found = kernels(functools.partial(train_step.step, way), state, model.batch())
+    create, step, batch = jobs.in_flax(model, way)
+    found = kernels(step, jax.eval_shape(create), batch)
     assert found["float8_matmul"] == 7 if way == "float8" else found["gated_mlp"] == 1
 
 
@@ -252,10 +236,3 @@ def test_the_contenders_of_a_recipe_agree(job, monkeypatch):
     inputs, peers = job.inputs(), 2e-2 if job.op == "adam_16_bits" else 1e-4
     for name, contender in job.contenders().items():
         assert_close(contender.bind(inputs)(), job.expected(inputs), job.tolerance if name == case.OURS else peers)
-
-
-def test_saved_options_spare_the_losing_runs(monkeypatch):
-    monkeypatch.setattr(train_step, "installed", lambda _: False)
-    earlier = {"stock": {"merged_products": True}, "accelerate": {"merged_products": True}}
-    assert train_step.jobs_for("DiT", earlier) == [("DiT", "stock", True), ("DiT", "accelerate", True)]
-    assert len(train_step.jobs_for("DiT", {})) == 4

@@ -73,5 +73,5 @@ def test_every_link_has_its_file_and_heading():
 @pytest.mark.slow
 def test_benchmarks_say_when_there_is_no_gpu(monkeypatch):
     monkeypatch.setenv("JAX_PLATFORMS", "cpu")
-    result = subprocess.run([sys.executable, "-m", "benchmarks", "rope"], cwd=ROOT, capture_output=True, text=True)
+    result = subprocess.run([sys.executable, "-m", "benchmarks.ops", "rope"], cwd=ROOT, capture_output=True, text=True)
     assert result.returncode == 1 and "need an NVIDIA GPU" in result.stderr

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 
 def array(name: str, value: Any) -> jax.Array:
@@ -105,5 +106,5 @@ def state_mismatch(cause: str) -> ValueError:
     return ValueError(f"opt_state must come from this optimizer's init, but {cause}")
 
 
-def _is_real(dtype: Any) -> bool:
+def _is_real(dtype: DTypeLike) -> bool:
     return jnp.issubdtype(dtype, jnp.floating) or jnp.issubdtype(dtype, jnp.integer)

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkern._core import partition
 
@@ -46,7 +47,7 @@ def sums(terms: Sequence[Term], *, transposed: bool) -> list[jax.Array]:
     return [functools.reduce(lax.add, each) for each in zip(*results, strict=True)]
 
 
-def matrix_cotangent(x: jax.Array, dy: jax.Array, *, transposed: bool, dtype: Any) -> jax.Array:
+def matrix_cotangent(x: jax.Array, dy: jax.Array, *, transposed: bool, dtype: DTypeLike) -> jax.Array:
     """The cotangent of `project`'s matrix, for a result with the cotangent `dy`."""
     rows = range(x.ndim - 1)
     return contract(*((dy, x) if transposed else (x, dy)), rows, rows, dtype)
@@ -78,7 +79,7 @@ def contract(
     b: jax.Array,
     of_a: Sequence[int],
     of_b: Sequence[int],
-    dtype: Any,
+    dtype: DTypeLike,
     precision: Any = None,
     *,
     batch_axes: int = 0,

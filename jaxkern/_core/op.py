@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 from jax.custom_derivatives import SymbolicZero, custom_vjp_primal_tree_values
+from jax.typing import DTypeLike
 
 from jaxkern._core import notes, partition, primitive
 from jaxkern._core.backend import Backend, choose, why_not
@@ -164,7 +165,7 @@ def _forward(op: OpWithBackward, backend: Backend, dtypes: Any, primals: Any) ->
 
 
 def _backward(op: OpWithBackward, backend: Backend, dtypes: Any, saved: Any, cotangents: Any) -> Any:
-    def cast(gradient: Any, dtype: Any) -> Any:
+    def cast(gradient: Any, dtype: DTypeLike) -> Any:
         return None if gradient is None or dtype is None else gradient.astype(dtype)
 
     cotangents = jax.tree.map(lambda x: None if isinstance(x, SymbolicZero) else x, cotangents)

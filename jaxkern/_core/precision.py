@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 
 def promote(*dtypes: Any) -> np.dtype:
@@ -24,7 +25,7 @@ def of_product(x: Any, *matrices: Any) -> np.dtype:
     return jnp.dtype(x) if jnp.dtype(x).itemsize == 2 else working(x, *matrices)
 
 
-def rounded(x: jax.Array, dtype: Any) -> jax.Array:
+def rounded(x: jax.Array, dtype: DTypeLike) -> jax.Array:
     """x in the working dtype, with no more mantissa bits than `dtype` has.
 
     XLA may skip the rounding of a 16-bit result that is cast up at once. It cannot skip this one.
@@ -59,7 +60,7 @@ def amax(x: jax.Array) -> jax.Array:
     return jnp.max(jnp.where(magnitudes < jnp.inf, magnitudes, 0))
 
 
-def argmax(x: jax.Array, dtype: Any = jnp.int32) -> jax.Array:
+def argmax(x: jax.Array, dtype: DTypeLike = jnp.int32) -> jax.Array:
     """The first maximum or the first NaN along the last axis. On a GPU, `jnp.argmax` takes any NaN of several."""
 
     def better(one: Any, other: Any) -> Any:

@@ -11,6 +11,7 @@ from typing import Any
 import jax
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir import ir
 
 from jaxkern import _compat
@@ -26,7 +27,7 @@ _SWIZZLE = (plgpu.SwizzleTransform(SWIZZLE_BYTES),)  # type: ignore[abstract]
 READ_BOX, WRITE_BOX = (_compat.ref_type(_SWIZZLE, write=write) for write in (False, True))
 
 
-def allocate(leading: Sequence[int], dtype: Any, rows: int = BOX) -> Any:
+def allocate(leading: Sequence[int], dtype: DTypeLike, rows: int = BOX) -> Any:
     """Shared memory for an array of boxes."""
     return plgpu.SMEM((*leading, rows, BOX), dtype, transforms=_SWIZZLE)
 

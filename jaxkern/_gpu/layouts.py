@@ -13,7 +13,7 @@ type Pair = tuple[int, ...]
 
 
 def block_layout(warps: Pair, lanes: Pair, elements: Pair, *, transposed: bool = False) -> Layout:
-    """Gives each thread a block of neighbours. Each pair counts down and across.
+    """Gives each thread a block of neighbours. Each pair counts rows and columns.
 
     `transposed` gives the layout of the transposed tile in which every element stays in its thread.
     """
@@ -45,10 +45,10 @@ def row_layout(rows: int, threads_per_row: int, vector_length: int) -> Layout:
     tiling = plgpu.Tiling((tile, (lane_rows, lane_columns * vector_length), (vector_length,))).canonicalize()
     positions = _long_axes(tiling, tile)
 
-    def dims(total: int, down: int, across: int) -> tuple[Any, ...]:
-        spare = total // (down * across)
+    def dims(total: int, m_size: int, n_size: int) -> tuple[Any, ...]:
+        spare = total // (m_size * n_size)
         copies = [plgpu.Replicated(spare)] if spare > 1 else []
-        return (*copies, *(next(positions) for size in (down, across) if size > 1))
+        return (*copies, *(next(positions) for size in (m_size, n_size) if size > 1))
 
     return plgpu.Layout.TILED(
         tiling,

@@ -1,4 +1,4 @@
-"""What was promised: the newest release's signatures, and the optimizer state that each release saved.
+"""What was promised: each release's signatures, and the optimizer state that it saved.
 
 `record.py` made the files beside this one. If a test fails, mend the code or write a migration; never edit them.
 """
@@ -26,10 +26,13 @@ SAVED = [
 ]
 
 
-def test_signatures_only_gain_optional_parameters():
-    text = (RELEASES[-1] / "signatures.json").read_text()
-    released = json.loads(text.replace("stochastic_rounding=False", "stochastic_rounding=None"))  # See the changelog.
-    current = record.signatures()
+@pytest.mark.every_case
+@pytest.mark.parametrize("release", RELEASES[1:], ids=lambda release: release.name)
+def test_signatures_only_gain_optional_parameters(release):
+    text = (release / "signatures.json").read_text()
+    if release.name == "0.3.0":  # See the changelog.
+        text = text.replace("stochastic_rounding=False", "stochastic_rounding=None")
+    released, current = json.loads(text), record.signatures()
     assert len(released) > 40
     for name, old in released.items():
         new = current[name]
@@ -51,7 +54,8 @@ def test_saved_state_loads_whole_and_steps_on(file):
         params, state = jax.device_put(loaded["saved"], jax.tree.map(lambda x: x.sharding, template))
         following, new_state = optim.step(tx, record.tree(2, name), state, params)
     for dtype, want in loaded["following"].items():
-        if dtype == "float32" or name in ("every_option", "cpu_adamw"):  # Master weights are rounded to nearest.
+        # Before 0.4.0, all was rounded to nearest, as master weights still are.
+        if dtype == "float32" or name in ("every_option", "cpu_adamw") or file.parent.name >= "0.4.0":
             assert_close(following[dtype], want)
         else:  # The release took the nearer of two neighbours, and the default now takes either.
             assert abs(np.asarray(following[dtype]).view(np.int16) - want.view(np.int16)).max() <= 1

@@ -30,15 +30,15 @@ def bits(target: Target, words: Ref, rows: jax.Array, columns: jax.Array, *, by_
         first = _advance(words, arith.addi(word, column) if by_query else row)
         shift = arith.andi(row, constant(WORD - 1)) if by_query else column
 
-        def test(down: int, across: int) -> ir.Value:
-            offset, bit = (across, down) if by_query else (across // WORD * TILE + down, across % WORD)
+        def test(m: int, n: int) -> ir.Value:
+            offset, bit = (n, m) if by_query else (n // WORD * TILE + m, n % WORD)
             if by_query:
                 pair = llvm.load(ir.VectorType.get((2,), inline.int32()), _advance(first, constant(offset & ~1)))
                 return arith.andi(inline.elements(pair)[offset & 1], arith.shli(constant(1 << bit), shift))
             loaded = llvm.load(inline.int32(), _advance(first, constant(offset)))
             return arith.andi(arith.shrui(loaded, shift), constant(1 << bit))
 
-        return [[inline.register([test(down, across + i) for i in range(2)]) for down, across in _offsets(step)]]
+        return [[inline.register([test(m, n + i) for i in range(2)]) for m, n in _offsets(step)]]
 
     arguments = [(words, READ_REF), (rows, LAYOUT), (columns, LAYOUT)]
     return inline.call(emit, arguments, [(rows.shape, jnp.int32, LAYOUT)])[0] != 0
@@ -69,8 +69,8 @@ def bias(target: Target, matrix: Ref, queries: jax.Array, keys: jax.Array, *, by
 
 
 def _offsets(columns: int) -> Iterator[tuple[int, int]]:
-    """How far down and across each of a thread's pairs is from its first, in wgmma's layout of 64 rows."""
-    return ((down, across) for across in range(0, columns, 8) for down in (0, BOX // 8))
+    """How many rows and columns each of a thread's pairs is from its first, in wgmma's layout of 64 rows."""
+    return ((m, n) for n in range(0, columns, 8) for m in (0, BOX // 8))
 
 
 def _advance(words: ir.Value, count: ir.Value) -> ir.Value:

@@ -142,7 +142,7 @@ class Pipeline:
         return lax.rem(tile.first_step + step, jnp.int32(self.stages))
 
     def _full(self, stages: Stages, tile: Tile, stage: jax.Array) -> Ref:
-        consumer = 0 if self.plan.cooperative else lax.rem(tile.turn, jnp.int32(CONSUMERS))
+        consumer = 0 if self.plan.cooperative else lax.rem(tile.tile_index, jnp.int32(CONSUMERS))
         return stages.full.at[stage + self.stages * consumer]
 
 

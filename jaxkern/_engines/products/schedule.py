@@ -27,7 +27,7 @@ class Group(NamedTuple):
 
 
 class Tile(NamedTuple):
-    turn: jax.Array  # How many tiles the block takes before it.
+    tile_index: jax.Array  # How many tiles the block takes before it.
     first_step: jax.Array  # How many steps those have together.
     steps: Index  # Boxes along its contracted axis.
     row: jax.Array

@@ -11,6 +11,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -130,7 +131,7 @@ class Ring:
         self.copies.release(barriers, parity)
         return values
 
-    def _capacity(self, dtype: Any) -> int:
+    def _capacity(self, dtype: np.dtype) -> int:
         """Elements in a segment's buffer: the segment, what widening adds, and padding to 128 bytes."""
         return pl.cdiv(self.segment_length * dtype.itemsize + 32, 128) * 128 // dtype.itemsize
 

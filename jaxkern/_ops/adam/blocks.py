@@ -9,6 +9,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._core.signature import shard_count
@@ -24,14 +25,14 @@ def suits(x: Any) -> bool:
     return jnp.size(x) >= _SMALLEST and jnp.result_type(x) in (jnp.float32, jnp.bfloat16, jnp.float16)
 
 
-def zeros_like(param: Any, dtype: Any) -> Quantized:
+def zeros_like(param: Any, dtype: DTypeLike) -> Quantized:
     codes = jnp.zeros_like(param, dtype)
     # From the codes, so that they are sharded alike. XLA would take seconds to fold a reduction of them.
     scales = jax.lax.index_in_dim(_cut(codes), 0, axis=-1, keepdims=False).astype(jnp.float32)
     return Quantized(codes, jnp.expand_dims(scales, range(scales.ndim, codes.ndim)))
 
 
-def check(path: str, moment: Any, dtype: Any, moment_bits: int | None) -> None:
+def check(path: str, moment: Any, dtype: DTypeLike, moment_bits: int | None) -> None:
     """Refuses a moment that `moment_bits` would not have made. `dtype` is that of its codes."""
     advice = "docs/8-bit-adam.md shows how to convert it"
     if not isinstance(moment, Quantized):

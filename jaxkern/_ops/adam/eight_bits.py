@@ -6,11 +6,11 @@ Saved state has this format, so a change needs a migration. docs/8-bit-adam.md l
 
 import functools
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkern._core import precision, rounding
 from jaxkern._ops.adam import reference
@@ -27,7 +27,7 @@ def step(
     c: Coefficients,
     leaf: Leaf,
     counter: Callable[[], jax.Array],
-    salt: Any,
+    salt: jax.Array,
     block_max: Callable[[jax.Array], jax.Array],
     sqrt: Callable[[jax.Array], jax.Array] = precision.sqrt,
 ) -> Leaf:
@@ -43,7 +43,7 @@ def step(
     return new._replace(mu=jax.tree.map(store, mu, leaf.mu), nu=jax.tree.map(store, nu, leaf.nu))
 
 
-def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
+def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: jax.Array) -> Leaf:
     """`step` on whole arrays, whose last axis is one block."""
     counter = functools.partial(rounding.element_numbers, leaf.gradient)
     return step(options, c, leaf, counter, salt, lambda x: precision.max_or_nan(x, -1)[..., None])
@@ -55,7 +55,7 @@ def _decode(moment: Quantized) -> jax.Array:
     return jnp.where(codes == 0, 0, jnp.where(codes < 0, -ratio, ratio)) * moment.scales
 
 
-def _encode(x: jax.Array, dtype: Any, noise: jax.Array, block_max: Callable[[jax.Array], jax.Array]) -> Quantized:
+def _encode(x: jax.Array, dtype: DTypeLike, noise: jax.Array, block_max: Callable[[jax.Array], jax.Array]) -> Quantized:
     """Codes in the range of `dtype`, but still as int32s.
 
     They are rounded at random, without bias. A step changes nu by far less than a code, so it would stall otherwise.

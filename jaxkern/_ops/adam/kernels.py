@@ -21,7 +21,7 @@ from jaxkern._ops.adam.state import Quantized
 
 
 @functools.partial(jax.jit, static_argnums=0)  # Traced once a shape, not once a leaf.
-def _step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
+def _step_array(options: Options, c: Coefficients, leaf: Leaf, salt: jax.Array) -> Leaf:
     return (eight_bits if isinstance(leaf.mu, Quantized) else reference).step_array(options, c, leaf, salt)
 
 

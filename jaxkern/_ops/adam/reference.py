@@ -80,7 +80,7 @@ def step(
     c: Coefficients,
     leaf: Leaf,
     counter: Callable[[], jax.Array],
-    salt: Any,
+    salt: jax.Array,
     sqrt: Callable[[jax.Array], jax.Array] = precision.sqrt,
 ) -> Leaf:
     """The new leaf, in the old one's dtypes. `counter()` numbers the elements, and with `salt` seeds the rounding."""
@@ -164,6 +164,6 @@ def _bits(x: jax.Array) -> jax.Array:
     return lax.bitcast_convert_type(x, jnp.dtype(f"int{8 * x.dtype.itemsize}"))
 
 
-def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: Any) -> Leaf:
+def step_array(options: Options, c: Coefficients, leaf: Leaf, salt: jax.Array) -> Leaf:
     """`step` on whole arrays."""
     return step(options, c, leaf, lambda: rounding.element_numbers(leaf.gradient), salt)

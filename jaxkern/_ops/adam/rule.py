@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import optax
-from jax.typing import ArrayLike
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxkern._core.checks import state_mismatch as mismatch
 from jaxkern._core.precision import is_gradient, is_narrow
@@ -89,7 +89,7 @@ class Adam(Settings):
         """A part of the state: `make` of every parameter."""
         return jax.tree.map(make, params)
 
-    def _zeros(self, param: Any, dtype: Any, codes: Any) -> Any:
+    def _zeros(self, param: Any, dtype: DTypeLike, codes: Any) -> Any:
         if self.moment_bits and blocks.suits(param):
             return blocks.zeros_like(param, codes)
         return optax.tree.zeros_like(param, dtype)

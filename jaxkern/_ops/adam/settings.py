@@ -10,6 +10,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 
 from jaxkern._core import backend as backends
 from jaxkern._core import checks, precision
@@ -125,7 +126,7 @@ def _check_beta(name: str, beta: Any) -> None:
             raise ValueError(f"{name} must be in [0, 1); got {extreme}{hint}")
 
 
-def _check_moment_dtype(name: str, dtype: Any) -> None:
+def _check_moment_dtype(name: str, dtype: DTypeLike) -> None:
     with contextlib.suppress(TypeError):
         if dtype is None or jnp.issubdtype(dtype, jnp.complexfloating):
             return

@@ -88,7 +88,7 @@ class Attention(Composite):
         result = result if self.options.keep_scale == 1 else result * self.options.keep_scale
         return mask.without_padded_queries(result)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[jax.Array, Any]:
         results = Forward(self.options)(backend, operands)
         return results.output, (operands, results)
 

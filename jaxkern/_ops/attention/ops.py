@@ -103,7 +103,7 @@ class Attention(Composite):
         op = dataclasses.replace(self, zero_if_empty=hiding.zero_if_blind or operands.mask.query_lengths is not None)
         return Composite.differentiable(op, backend, operands._replace(bias=bias, keep=keep, mask=tiles))
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[jax.Array, Any]:
         kernel = Forward(self.options, self.zero_if_empty)
         results = kernel(backend, operands)
         backward = Backward(kernel, bool(differentiated and differentiated.bias))

@@ -82,7 +82,9 @@ class _Matmuls(Composite):
         names = Operands(x.values, matrix.values, operands.x8 and x, of_matrices8, columns, f"{rows} {columns}")
         return names, rows, columns
 
-    def _products(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[list[jax.Array], Any]:
+    def _products(
+        self, backend: Backend, operands: Operands, differentiated: Operands | None
+    ) -> tuple[list[jax.Array], Any]:
         """Each matmul's result, and what `_cotangents` needs."""
         x8, matrices8 = operands.x8, operands.matrices8
         if differentiated:
@@ -137,7 +139,7 @@ class Dense(_Matmuls):
         names, rows, columns = self._axes(operands)
         return Signature(names, f"{rows} {columns}")
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[jax.Array, Any]:
         (y,), saved = self._products(backend, operands, differentiated)
         return y, saved
 
@@ -161,7 +163,7 @@ class Hidden(_Matmuls):
         hidden = f"{rows} {columns}"
         return Signature(names, (hidden, Quantized(hidden, f"{columns} {rows}", "")))  # type: ignore[arg-type]
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[Any, Any]:
         products, saved = self._products(backend, operands, differentiated)
         products = with_addends(list(map(dot.add_bias, products, operands.biases)), operands.addends)
         products = lax.with_sharding_constraint(products, self.sharding) if self.sharding else products

@@ -93,7 +93,7 @@ class _InChunks(Composite):
     def reference(self, operands: Operands) -> Rows:
         return chunks.checkpointed(self.rows_of, self.size, operands)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Rows, Operands]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[Rows, Operands]:
         return chunks.sweep(self.rows_of, self.size, operands)[0], operands
 
     def backward(self, backend: Backend, operands: Operands, cotangents: Rows, dtypes: Any) -> Operands:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkern._core import dot, partition, precision
 from jaxkern._core.backend import Backend
@@ -45,7 +46,7 @@ def of_operands(
     if offset is not None:
         dx += offset[..., None] * lax.broadcast_to_rank(jnp.sum(matrix, int(not transposed), jnp.float32), dx.ndim)
 
-    def summed(left: jax.Array, scaled: jax.Array, dtype: Any = jnp.float32) -> jax.Array:
+    def summed(left: jax.Array, scaled: jax.Array, dtype: DTypeLike = jnp.float32) -> jax.Array:
         """The cotangent of a matrix that `left` meets. `scaled` is `left` times the factor."""
         if offset is None:
             return dot.matrix_cotangent(scaled, values, transposed=transposed, dtype=dtype)
@@ -66,7 +67,7 @@ def of_operands(
     return Operands(dx, dmatrix, jnp.sum(dbias, axis), None, None)
 
 
-def _ones_and_factor(factor: jax.Array, dtype: Any) -> tuple[jax.Array, jax.Array]:
+def _ones_and_factor(factor: jax.Array, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """Columns that add up to one, and columns that add up to the factor with twice the bits that `dtype` has."""
     column, high = lax.broadcast_to_rank(jnp.arange(plan.ALIGNMENT), factor.ndim + 1), precision.rounded(factor, dtype)
     parts = jnp.where(column == 0, high[..., None], jnp.where(column == 1, (factor - high)[..., None], 0))
@@ -96,7 +97,7 @@ def plainly(
     return Operands(dx, dmatrix, dbias, None, None)
 
 
-def _factored(dlogits: LogitsCotangent, dtype: Any) -> tuple[jax.Array, jax.Array]:
+def _factored(dlogits: LogitsCotangent, dtype: DTypeLike) -> tuple[jax.Array, jax.Array]:
     """The label's entry in `dtype`, and the factor that turns it and the other values into their cotangents."""
     # If the total has no cotangent, the factor must carry the label's, and be too small to show in the other entries.
     least = jnp.abs(dlogits.at_label) * 2.0**-24 / dlogits.total

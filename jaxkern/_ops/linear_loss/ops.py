@@ -73,7 +73,7 @@ class Composed(LinearLoss):
         logits = jax.ShapeDtypeStruct((*operands.labels.shape, operands.classes.size), operands.x.dtype)
         return self.loss.obstacle(softmax.Operands(logits, operands.labels, operands.classes))
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Results, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[Results, Any]:
         x, matrix = operands.x, operands.matrix.astype(operands.x.dtype)
         given = self.options.loss_operands(operands)
         argmax = self.options.argmax_of(given.biased_logits(), operands.classes) if self.options.argmax else None
@@ -119,7 +119,7 @@ class Fused(LinearLoss):
         *rows, width = operands.x.shape
         return plan.drawback(math.prod(rows), width, operands.classes.size, max_width=plans.MAX_WIDTH)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Results, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[Results, Any]:
         operands, loss = operands._replace(matrix=operands.matrix.astype(operands.x.dtype)), self.options.loss
         labels, ignored = operands.labels, operands.labels == IGNORED
         estimate = lax.stop_gradient(loss.preprocessed(kernels.LabelLogits(self.options)(backend, operands))[0])

@@ -52,7 +52,7 @@ class Lora(Composite):
     def reference(self, operands: Operands) -> tuple[jax.Array, ...]:
         return tuple(map(functools.partial(self.options.reference, operands.x), *operands[1:]))
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[Any, Any]:
         (x, matrices, _, biases), adapters = operands, thin.cast(operands.adapters, operands.x.dtype)
         matrices = tuple(each.astype(x.dtype) for each in matrices)
         # A matmul that XLA had merged with its adapter's would be rounded before its bias, and copy its matrix.

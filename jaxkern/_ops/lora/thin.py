@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkern._core import dot
 from jaxkern._core.dot import Term
@@ -25,7 +26,7 @@ class Cotangents(NamedTuple):
     masked: jax.Array | None  # From those with dropout, whose mask comes after the matmul.
 
 
-def cast(adapters: Adapters, dtype: Any) -> tuple[Adapter | None, ...]:
+def cast(adapters: Adapters, dtype: DTypeLike) -> tuple[Adapter | None, ...]:
     return tuple(each and each._replace(a=each.a.astype(dtype), b=each.b.astype(dtype)) for each in adapters)
 
 

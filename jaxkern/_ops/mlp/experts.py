@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._core import partition
 from jaxkern._core.backend import Backend
@@ -40,7 +41,7 @@ class Experts(kernels.Mlp):
 
         return self.options.reference(operands, ragged_dot)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[jax.Array, Any]:
         x, matrices, biases, down, down_bias, *_, addends, groups = operands.with_matrices_cast()
         options = self.options
         is_own_slope, transposed = options.is_own_slope(len(matrices)), options.down.transposed
@@ -68,7 +69,7 @@ class Experts(kernels.Mlp):
             kernel = ragged.MatrixCotangent(Options(transposed, dtype))
             return None if x is None else kernel(backend, ragged.CotangentOperands(x, dy, groups))
 
-        def of_bias(dtype: Any, dy: jax.Array) -> jax.Array | None:
+        def of_bias(dtype: DTypeLike, dy: jax.Array) -> jax.Array | None:
             return None if dtype is None else of_matrix(jnp.ones_like(dy[:, :1]), dy, dtype=jnp.float32)[:, 0]
 
         for_x = ragged.Matmul(Options(not options.first.transposed), scanned=len(terms) * options.first.scanned)

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkern._core import dot
 from jaxkern._core.backend import Backend
@@ -85,7 +86,7 @@ class Mlp(Composite):
     def reference(self, operands: Operands) -> Any:
         return self.options.reference(operands)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[Any, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[Any, Any]:
         (x, matrices, biases, down, *_), options = operands.with_matrices_cast(), self.options
         first, last = (thin.cast(each, x.dtype) for each in (operands.each_adapter, [operands.down_adapter]))
         reduced, is_own_slope = thin.reduced(x, first), options.is_own_slope(len(matrices))
@@ -124,7 +125,7 @@ class Mlp(Composite):
         of_first = thin.cotangents(x, first, reduced, dproducts, transposed=not options.first.transposed)
 
         def of_matrix(
-            x: jax.Array | None, dy: jax.Array, dtype: Any, transposed: bool = options.first.transposed
+            x: jax.Array | None, dy: jax.Array, dtype: DTypeLike, transposed: bool = options.first.transposed
         ) -> jax.Array | None:
             return None if x is None else dot.matrix_cotangent(x, dy, transposed=transposed, dtype=dtype)
 

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import lax
+from jax.typing import DTypeLike
 
 from jaxkern._engines.rows.formula import Rows, ordered_sum, without_fma
 from jaxkern._ops.norm.reference import Options
@@ -26,7 +27,7 @@ class Moments(NamedTuple):
     g: Any = None
 
 
-def total(x: jax.Array, residual: Any, gate: Any, dtype: Any) -> jax.Array:
+def total(x: jax.Array, residual: jax.Array | None, gate: jax.Array | None, dtype: DTypeLike | None) -> jax.Array:
     """`gate * x + residual`, rounded as it is stored. Without a residual, x."""
     if residual is None:
         return x

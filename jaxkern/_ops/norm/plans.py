@@ -1,4 +1,4 @@
-"""Launch shapes for the norms, fitted on an H100 and an H200 by `python -m benchmarks.sweep`.
+"""Launch shapes for the norms, fitted on an H100 and an H200 by `python -m benchmarks.ops.sweep`.
 
 Those for cards with smaller clusters are chosen only to fit the registers. They have not been timed.
 """

@@ -86,7 +86,15 @@ class Options:
 
 
 def checked(
-    x: Any, scale: Any, bias: Any = None, gate: Any = None, *, centre: bool, epsilon: Any, scale_offset: Any, dtype: Any
+    x: Any,
+    scale: Any,
+    bias: Any = None,
+    gate: Any = None,
+    *,
+    centre: bool,
+    epsilon: Any,
+    scale_offset: Any,
+    dtype: DTypeLike | None,
 ) -> tuple[Options, Operands]:
     x = checks.floats("x", x, min_rank=1)
     token_axes, given = parameters.of_one_shape(x, scale=scale, bias=bias, gate=gate)

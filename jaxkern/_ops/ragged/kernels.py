@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._core.backend import Backend, requested
 from jaxkern._core.dot import Term
@@ -32,7 +33,7 @@ class CotangentOperands(NamedTuple):
     groups: Groups
 
 
-def best(options: Options, dtype: Any, backend: Backend | None) -> "RaggedDot":
+def best(options: Options, dtype: DTypeLike, backend: Backend | None) -> "RaggedDot":
     """The op to apply to operands of this dtype."""
     return RaggedDot(options, in_blocks=requested(backend) == "auto" and bool(plan.obstacle(dtype)))
 
@@ -87,7 +88,7 @@ class RaggedDot(_Ragged, Composite):
     def reference(self, operands: Operands) -> jax.Array:
         return self.options.reference(operands)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[jax.Array, Any]:
         x, matrix, groups = operands._replace(matrix=operands.matrix.astype(operands.x.dtype))
         kernel = Matmul(self.options, self.in_blocks, self.scanned, counted_by_explain=True)
         y = kernel(backend, MatmulOperands((Term(x, (matrix,)),), groups))

@@ -38,7 +38,7 @@ class Sort(Composite):
             return jnp.sum(_take(x, places), 1, dtype).astype(x.dtype)
         return functools.reduce(jnp.add, (_take(x, each).astype(dtype) for each in places.T)).astype(x.dtype)
 
-    def forward(self, backend: Backend, operands: Operands, differentiated: Any) -> tuple[jax.Array, Any]:
+    def forward(self, backend: Backend, operands: Operands, differentiated: Operands | None) -> tuple[jax.Array, Any]:
         return self.reference(operands), operands._replace(x=None)
 
     def backward(self, backend: Backend, saved: Operands, dy: jax.Array, dtypes: Operands) -> Operands:

@@ -8,6 +8,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._core import precision
 from jaxkern._core.op import Op, dtype_obstacle
@@ -49,7 +50,7 @@ class Argmax(Op):
 class _Sum(Op):
     """Returns the sum unrounded, so that devices add up their parts before the caller rounds it to `dtype`."""
 
-    dtype: Any
+    dtype: DTypeLike
 
     def obstacle(self, x: jax.Array) -> str | None:
         return dtype_obstacle(self.dtype) or shape_obstacle(x.shape, MAX_SPLIT)

@@ -1,4 +1,4 @@
-"""Launch shapes for the reductions, fitted on an H100 by `python -m benchmarks.sweep`."""
+"""Launch shapes for the reductions, fitted on an H100 by `python -m benchmarks.ops.sweep`."""
 
 import numpy as np
 

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 from jaxkern._core import checks, precision
 
 
-def checked_for_sum(x: Any, dtype: Any) -> tuple[jax.Array, np.dtype]:
+def checked_for_sum(x: Any, dtype: DTypeLike | None) -> tuple[jax.Array, np.dtype]:
     x = checks.floats("x", x, min_rank=1)
     return x, x.dtype if dtype is None else checks.float_dtype("dtype", dtype)
 

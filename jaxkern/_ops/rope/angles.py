@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
+from jax.typing import DTypeLike
 
 _UNIT = 2 * math.pi / 2**32
 
@@ -57,7 +58,7 @@ def split_positions(positions: jax.Array) -> tuple[jax.Array, jax.Array | None]:
     return whole.astype(jnp.int32), (positions - whole).astype(float if positions.dtype == jnp.float64 else jnp.float32)
 
 
-def split_frequencies(frequencies: Any, dtype: Any) -> tuple[Any, Any]:
+def split_frequencies(frequencies: Any, dtype: DTypeLike) -> tuple[Any, Any]:
     """float64 frequencies in radians, as `Angles.units` and `Angles.radians` in `dtype`."""
     xp = np if isinstance(frequencies, np.ndarray) else jnp
     exact = frequencies / _UNIT

@@ -1,4 +1,4 @@
-"""Launch shapes for RoPE, fitted on an H100 and an H200 by `python -m benchmarks.sweep`."""
+"""Launch shapes for RoPE, fitted on an H100 and an H200 by `python -m benchmarks.ops.sweep`."""
 
 import dataclasses
 import itertools

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 
 from jaxkern._core.backend import Backend
 from jaxkern._core.op import Kernel, OpWithBackward
@@ -77,7 +78,7 @@ class Softmax(OpWithBackward):
         """What the backward pass sums along a row, besides the exponentials."""
         return dy if self.log else e * dy
 
-    def backward(self, backend: Backend, x: jax.Array, dy: jax.Array, dtype: Any) -> jax.Array:
+    def backward(self, backend: Backend, x: jax.Array, dy: jax.Array, dtype: DTypeLike) -> jax.Array:
         return SoftmaxBackward(self)(backend, BackwardOperands(x, dy))
 
 

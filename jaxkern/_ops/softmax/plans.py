@@ -1,4 +1,4 @@
-"""Launch shapes for softmax and cross-entropy, fitted on an H100 by `python -m benchmarks.sweep`."""
+"""Launch shapes for softmax and cross-entropy, fitted on an H100 by `python -m benchmarks.ops.sweep`."""
 
 from collections.abc import Sequence
 

@@ -14,7 +14,7 @@ from flax import nnx, serialization
 from jax.sharding import AxisType
 
 import jaxkern.nnx
-from benchmarks.adam import TREES
+from benchmarks.ops.adam import TREES
 from jaxkern import optim
 from jaxkern._ops.adam import host
 from tests import support
@@ -118,6 +118,23 @@ def test_a_tiny_gradient_beside_a_huge_one_takes_no_huge_step(name):
     params, state = optim.step(tx, first, tx.init(params), params)
     updates, _ = tx.update(jnp.zeros(4096), state)
     assert abs(updates).max() < 1e-3
+
+
+@pytest.mark.parametrize(("spike", "slowed_steps"), [(1e5, 0), (1e6, 50), (1e7, 4600), (1e8, 9300)])
+def test_how_long_a_spike_slows_its_block(spike, slowed_steps):
+    """The figures of docs/8-bit-adam.md: the steps in which its neighbours move a tenth less than in float32."""
+
+    def neighbours_updates(**options):
+        tx, params = optim.adam(1.0, **options), jnp.zeros(4096)
+
+        def step(state, i):
+            updates, state = tx.update(jnp.full(4096, 1e-3).at[::64].mul(jnp.where(i == 3000, spike, 1)), state)
+            return state, updates.reshape(-1, 64)[:, 1:].mean()
+
+        return jax.lax.scan(step, tx.init(params), jnp.arange(14000))[1]
+
+    slowed = (neighbours_updates(moment_bits=8) / neighbours_updates() < 0.9).sum()
+    np.testing.assert_allclose(slowed, slowed_steps, rtol=0.1)
 
 
 @long_run

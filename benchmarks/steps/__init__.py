@@ -1,0 +1,1 @@
+"""Whole train steps: their speed, their start-up and their losses."""

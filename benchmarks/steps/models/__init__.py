@@ -1,0 +1,1 @@
+"""The models whose steps are timed. Each of the published ones needs the group `published`."""
