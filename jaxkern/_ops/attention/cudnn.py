@@ -39,13 +39,13 @@ def obstacle(options: Options, operands: Operands) -> str | None:
         f"takes no fill as small as {hiding.fill:g}": hiding.fill > masks.HIDES and not hiding.added,
         "gives wrong gradients where an added mask hides a whole row; mask by jnp.where": hiding.added and may_be_blind,
         "needs values as wide as the keys": operands.value.shape[-1] != width,
-        f"takes heads up to {_MAX_WIDTH} wide": width > _MAX_WIDTH and bool(card.non_hoppers()),
+        f"takes heads up to {_MAX_WIDTH} wide": width > _MAX_WIDTH,
         "is not at hand without a GPU": not card.attached_cards(),
     }
     return next((f"cuDNN {reason}" for reason, applies in reasons.items() if applies), None)
 
 
-def flags_suffice(hiding: Hiding, operands: Operands) -> bool:
+def _flags_suffice(hiding: Hiding, operands: Operands) -> bool:
     """Whether its flags describe the mask. Odd lengths count as padded."""
     mask, queries, keys = operands.mask, operands.query.shape[1], operands.key.shape[1]
     is_padded = mask.query_lengths is not None or mask.key_lengths is not None or queries % 2 or keys % 2
@@ -73,7 +73,7 @@ class Attention(Composite):
             return self.reference(operands)
         hiding, mask, queries, keys = self.options.hiding, operands.mask, operands.query.shape[1], operands.key.shape[1]
         visible = hiding.visible(mask, queries, keys)
-        if visible is None or flags_suffice(hiding, operands):
+        if visible is None or _flags_suffice(hiding, operands):
             flags, given = Hiding(hiding.before, hiding.after), _lengths(operands)
         else:
             flags, given = Hiding(), _dense(visible, operands)

@@ -25,11 +25,11 @@ _FEW_HEADS = 264  # So many take two waves of tiles, which last about as long as
 def best(options: Options, operands: Operands, backend: Backend | None) -> Op:
     """The op to apply. If it has objections, those are the reasons for the reference."""
     own, library = Attention(options), cudnn.Attention(options)
-    if requested(backend) != "auto" or any(library.objections(operands).values()):
+    if requested(backend) != "auto" or not card.non_hoppers() or any(library.objections(operands).values()):
         return own
     if _unsupported(operands) or own.drawback(operands) or cudnn.obstacle(options, operands):
         return own
-    return library if card.non_hoppers() or _cudnn_is_faster(options, operands) else own
+    return library
 
 
 def _unsupported(operands: Operands) -> str | None:
@@ -43,14 +43,6 @@ def _unsupported(operands: Operands) -> str | None:
     if bias is not None and bias.shape[-2] * operands.key.shape[1] >= 2**31:
         return "one head's bias must have fewer than 2**31 elements"
     return None
-
-
-def _cudnn_is_faster(options: Options, operands: Operands) -> bool:
-    """On compute capability 9.0. Its backward pass has five matmuls, and ours has eight for the widest heads."""
-    (_, queries, _, _, width), keys = operands.query.shape, operands.key.shape[1]
-    needs_no_mending = not jax.tree.leaves(operands.mask) and queries % 2 == keys % 2 == 0
-    is_plain = needs_no_mending and cudnn.flags_suffice(options.hiding, operands)
-    return is_plain and width > 2 * BOX
 
 
 def _has_split_sequence(x: jax.Array) -> bool:

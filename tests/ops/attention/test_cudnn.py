@@ -103,9 +103,9 @@ def test_what_it_cannot_do_takes_the_reference(ampere, options, width, reason):
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(("width", "calls"), [(128, 0), (256, 2)])
-def test_on_hopper_it_takes_only_the_widest_heads(width, calls):
+@pytest.mark.parametrize("width", [128, 256])
+def test_hopper_takes_our_kernels(width):
     if not support.has_fused_product():
         pytest.skip("needs compute capability 9.0")
     text = assert_as_reference(functools.partial(jk.dot_product_attention, is_causal=True), *arrays(256, width))
-    assert text.count('custom_call_target="__cudnn$fmha') == calls and ("mosaic_gpu_v2" in text) == (not calls)
+    assert "mosaic_gpu_v2" in text and "__cudnn$fmha" not in text
