@@ -1,69 +1,56 @@
-"""The charts in docs/."""
-
-import pathlib
+"""The README's chart, and those of the loss curves."""
 
 import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 
-from benchmarks.ops.case import OURS
-from benchmarks.saved import Run, percent_of_copy
+from benchmarks.saved import RESULTS, ROOT, Run
 
-HEADLINE = [
-    ("layer_norm", "16384 x 4096 bfloat16", "LayerNorm\n4096 wide"),
-    ("rms_norm", "65536 x 768 bfloat16", "RMSNorm\n768 wide"),
-    ("rms_norm", "4096 x 16384 bfloat16", "RMSNorm\n16384 wide"),
-    ("rope", "4 x 4096 x 32 x 128", "RoPE"),
-    ("rms_norm_rope", "4 x 4096 x 32 x 128", "RMSNorm\nand RoPE"),
-    ("cross_entropy", "1047 x 128256", "Cross-\nentropy"),
-    ("adam", "GPT-2 124M, clipped", "AdamW,\nclipped"),
-]
-# Each bar's colour, and the contenders whose best it shows.
-BARS = {
-    OURS: ("#0072b2", [OURS]),
-    "stock JAX, flax or optax": ("#999999", ["flax", "optax", "stock JAX", "stock JAX, rotate_half"]),
-    "torch.compile or fused AdamW": ("#e69f00", ["torch.compile", "PyTorch fused"]),
-    "Liger": ("#009e73", ["Liger"]),
+# The README shows the published models, and flax with its default attention.
+_IN_CHART = ("flax GPT-2", "Keras", "Tunix", "MaxText")
+_BARS = {
+    "stock": ("stock", "#999999"),
+    "stock, own setting": ("stock, with a faster setting of its own", "#e69f00"),
+    "accelerate": ("jaxkern", "#0072b2"),
 }
 
 
-def draw(runs: dict[str, Run], folder: pathlib.Path) -> None:
+def draw(runs: dict[str, Run]) -> None:
     with mpl.rc_context(
         {"svg.hashsalt": "jaxkern", "svg.fonttype": "none", "axes.spines.top": False, "axes.spines.right": False}
     ):
-        for name, plot in (("steps", _steps), ("ops", _ops), ("curves", _curves), ("float8", _float8)):
-            figure = Figure(figsize=(9, 3.6), layout="constrained")
+        for path, plot, height in (
+            (ROOT / "docs/steps.svg", _steps, 5.2),
+            (RESULTS / "curves.svg", _curves, 3.6),
+            (RESULTS / "float8.svg", _float8, 3.6),
+        ):
+            figure = Figure(figsize=(9, height), layout="constrained")
             plot(figure, runs)
-            figure.savefig(folder / f"{name}.svg", metadata={"Date": None})
+            figure.savefig(path, metadata={"Date": None})
 
 
 def _steps(figure: Figure, runs: dict[str, Run]) -> None:
-    models, (ours, _) = runs["train_step"]["models"], BARS[OURS]
-    speed, memory = figure.subplots(1, 2, sharey=True)
-    for offset, way, colour in ((-0.2, "stock", "#999999"), (0.2, "accelerate", ours)):
-        places = np.arange(len(models)) + offset
-        gains = [each["stock"]["ms"] / each[way]["ms"] for each in models.values()]
-        bars = speed.barh(places, gains, 0.38, color=colour, label="stock flax and optax" if way == "stock" else OURS)
-        speed.bar_label(bars, fmt="" if way == "stock" else "%.2fx", padding=2)
-        peaks = [each[way]["peak_bytes"] / 1e9 for each in models.values()]
-        memory.bar_label(memory.barh(places, peaks, 0.38, color=colour), fmt="%.1f", padding=2)
-    speed.set_yticks(range(len(models)), list(models))
-    speed.invert_yaxis()
-    speed.set(xlabel=f"speed of a train step, on an {runs['train_step']['card']}", xmargin=0.12)
-    memory.set(xlabel="peak memory, GB", xmargin=0.1)
-    figure.legend(loc="outside upper center", ncols=2, frameon=False)
-
-
-def _ops(figure: Figure, runs: dict[str, Run]) -> None:
-    axes = figure.subplots()
-    cases = {(case["op"], case["label"]): (run, case) for run in (runs["ops"], runs["adam"]) for case in run["cases"]}
-    for i, (label, (colour, names)) in enumerate(BARS.items()):
-        heights = [max(percent_of_copy(*cases[op, case], name) or 0 for name in names) for op, case, _ in HEADLINE]
-        bars = axes.bar(np.arange(len(HEADLINE)) + 0.21 * (i - 1.5), heights, 0.2, color=colour, label=label)
-        axes.bar_label(bars, [f"{height:.0f}" if height else "" for height in heights], fontsize=8)
-    axes.set_xticks(range(len(HEADLINE)), [title for *_, title in HEADLINE])
-    axes.set(ylabel=f"% of copy speed\n{runs['ops']['card']}", ylim=(0, 108))
-    figure.legend(loc="outside upper center", ncols=len(BARS), frameon=False)
+    run, (time, memory) = runs["steps"], figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    models = {name: ways for name, ways in run["models"].items() if name.startswith(_IN_CHART)}
+    for row, ways in enumerate(models.values()):
+        shown = [way for way in _BARS if way in ways]
+        for i, way in enumerate(shown):
+            each, (label, colour), place = ways[way], _BARS[way], row + 0.28 * (i - (len(shown) - 1) / 2)
+            share, is_wrong = each["ms"] / ways["stock"]["ms"], "error" in each
+            text = (
+                f"{each['ms']:.0f} ms"
+                + f", {1 / share:.2f}x" * (way != "stock")
+                + " (its loss did not fall)" * is_wrong
+            )
+            bar = time.barh(place, 100 * share, 0.26, color=colour, label="" if row else label)
+            time.bar_label(bar, [text], padding=2, fontsize=8)
+            bar = memory.barh(place, each["peak_bytes"] / 1e9, 0.26, color=colour)
+            memory.bar_label(bar, fmt="%.1f", padding=2, fontsize=8)
+    time.set_yticks(range(len(models)), list(models))
+    time.invert_yaxis()
+    time.set(xlabel=f"time of a train step, % of stock's, on an {run['card']}", xlim=(0, 114))
+    memory.set(xlabel="peak memory, GB", xmargin=0.15)
+    figure.legend(loc="outside upper center", ncols=len(_BARS), frameon=False)
 
 
 def _float8(figure: Figure, runs: dict[str, Run]) -> None:

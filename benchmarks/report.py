@@ -6,23 +6,26 @@ from collections.abc import Iterable, Sequence
 import numpy as np
 
 from benchmarks.ops.case import OURS
-from benchmarks.saved import RESULTS, ROOT, Run, load, percent_of_copy
+from benchmarks.saved import RESULTS, ROOT, Run, case_of, load, percent_of_copy
 
 PAGES = (ROOT / "docs/performance.md", RESULTS / "ops.md", RESULTS / "steps.md")
-_STOCK = ("flax", "optax", "stock JAX", "stock JAX, rotate_half")
-_PYTORCH = ("PyTorch", "PyTorch fused", "torch.compile", "Liger")
-# The cases that the manual shows, as (file, op, label).
-_SUMMARY = [
-    *(("ops", op, "16384 x 4096 bfloat16") for op in ("layer_norm", "rms_norm", "add_rms_norm")),
-    ("ops", "rope", "4 x 4096 x 32 x 128"),
-    ("ops", "rope", "4 x 4096 x 32 x 128, turning 32"),
-    ("ops", "rms_norm_rope", "4 x 4096 x 32 x 128"),
-    ("adam", "adam", "GPT-2 124M"),
-    ("adam", "adam", "GPT-2 124M, clipped"),
-    ("ops", "softmax", "16384 x 4096"),
-    ("ops", "cross_entropy", "1047 x 128256"),
-    ("distributions", "kl_divergence", "884 x 151936"),
-]
+_STOCK = ("flax", "optax", "stock JAX", "stock JAX, rotate_half", "reference")
+_PYTORCH = ("PyTorch", "PyTorch fused", "torch.compile", "Liger", "FlexAttention")
+# The manual's rows: a title, and the case's file, op and label.
+_SUMMARY = {
+    "LayerNorm, width 4096": ("ops", "layer_norm", "16384 x 4096 bfloat16"),
+    "RMSNorm, width 4096": ("ops", "rms_norm", "16384 x 4096 bfloat16"),
+    "RoPE": ("ops", "rope", "4 x 4096 x 32 x 128"),
+    "RMSNorm and RoPE": ("ops", "rms_norm_rope", "4 x 4096 x 32 x 128"),
+    "AdamW, GPT-2": ("adam", "adam", "GPT-2 124M"),
+    "AdamW, clipped": ("adam", "adam", "GPT-2 124M, clipped"),
+    "Cross-entropy": ("ops", "cross_entropy", "1047 x 128256"),
+    "KL divergence": ("distributions", "kl_divergence", "884 x 151936"),
+    "Attention, causal": ("attention", "", "Causal, 4 x 2048 x 16 / 8 x 128"),
+    "Attention, packed documents": ("attention", "", "Packed documents, 2 x 4096 x 16 / 4 x 128"),
+    "Gated MLP, width 1024": ("products", "gated_mlp", "8192 x 1024 x 3072"),
+    "Linear loss, width 1024": ("products", "linear_cross_entropy", "8192 x 1024 x 151936"),
+}
 
 
 def table(header: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -55,7 +58,7 @@ def op_table(run: Run, op: str) -> str:
 
 def every_op_table(run: Run) -> str:
     ops = dict.fromkeys(case["op"] for case in run["cases"])
-    return "\n\n".join(f"## {op}\n\n{op_table(run, op)}" for op in ops)
+    return "\n\n".join(op_table(run, op) for op in ops)
 
 
 def card_table(run: Run) -> str:
@@ -80,14 +83,19 @@ def card_table(run: Run) -> str:
 def summary_table(runs: dict[str, Run]) -> str:
     """A few cases, each beside the fastest of stock JAX's spellings and of PyTorch's."""
 
-    def row(file: str, op: str, label: str) -> list[str]:
-        (case,) = (each for each in runs[file]["cases"] if (each["op"], each["label"]) == (op, label))
-        us = {name: each["us"] for name, each in case["contenders"].items() if "us" in each}
-        ratios = (min(us[name] for name in names if name in us) / us[OURS] for names in (_STOCK, _PYTORCH))
-        title = f"`{op}`, {label.removesuffix(' bfloat16')}"
-        return [title, f"{percent_of_copy(runs[file], case, OURS):.0f}%", *(f"{each:.2f}x" for each in ratios)]
+    def row(title: str, file: str, op: str, label: str) -> list[str]:
+        run, share = runs[file], ""
+        if "cases" in run:
+            case = case_of(run, op, label)
+            contenders, share = case["contenders"], f"{percent_of_copy(run, case, OURS):.0f}%"
+        else:
+            contenders = (run["ops"][op] if op else run["jobs"])[label]
+        times = {name: each.get("us") or each.get("ms", np.inf) for name, each in contenders.items()}
+        ratios = (min(times.get(name, np.inf) for name in names) / times[OURS] for names in (_STOCK, _PYTORCH))
+        return [title, share, *(f"{each:.2f}x" for each in ratios)]
 
-    return table(["", "of copy speed", "stock JAX", "PyTorch or Liger"], (row(*each) for each in _SUMMARY))
+    header = ["", "of copy speed", "stock JAX", "PyTorch or Liger"]
+    return table(header, (row(title, *place) for title, place in _SUMMARY.items()))
 
 
 def offload_table(run: Run) -> str:
@@ -112,15 +120,20 @@ def memory_table(run: Run) -> str:
 
 
 def _against(stock: Run, ours: Run) -> list[str]:
-    """Both steps' times and peak memory, and our speed."""
-    cells = [each.get("error") or f"{each['ms']:.1f} ({each['peak_bytes'] / 1e9:.1f})" for each in (stock, ours)]
-    return [*cells, f"{stock['ms'] / ours['ms']:.2f}x" if "ms" in stock and "ms" in ours else ""]
+    """Both steps' times and peak memory, and our speed. A dagger marks a step whose losses were wrong."""
+
+    def cell(each: Run) -> str:
+        if "ms" not in each:
+            return each["error"]
+        return f"{each['ms']:.1f} ({each['peak_bytes'] / 1e9:.1f})" + "†" * ("error" in each)
+
+    return [cell(stock), cell(ours), f"{stock['ms'] / ours['ms']:.2f}x" if "ms" in stock and "ms" in ours else ""]
 
 
 def step_table(run: Run) -> str:
     """Each model's row, and one more if it has a setting of its own."""
     rows = (
-        [name + suffix, *_against(ways["stock" + suffix], ways["accelerate" + suffix])]
+        ["↳ own setting" if suffix else name, *_against(ways["stock" + suffix], ways["accelerate" + suffix])]
         for name, ways in run["models"].items()
         for suffix in ("", ", own setting")
         if "stock" + suffix in ways
@@ -176,7 +189,8 @@ def attention_table(run: Run) -> str:
         times = (
             "" if name not in job else f"{job[name]['us']:.0f}" if "us" in job[name] else "fails" for name in names
         )
-        return [label, *times, f"{job.get(f'{OURS}, by flags', {}).get('temporary_bytes', np.nan) / 1e6:.0f}"]
+        temporaries = job.get(f"{OURS}, by flags", {}).get("temporary_bytes")
+        return [label, *times, f"{temporaries / 1e6:.0f}" if temporaries else ""]
 
     return table(["µs", *names, "temporaries, MB"], (row(*each) for each in run["jobs"].items()))
 
@@ -227,7 +241,7 @@ def main() -> None:
     from benchmarks.charts import draw  # Only here, so that timing needs no matplotlib.
 
     runs = load()
-    draw(runs, ROOT / "docs")
+    draw(runs)
     for page in PAGES:
         page.write_text(fill(page.read_text(), runs))
 

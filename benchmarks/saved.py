@@ -34,6 +34,11 @@ def load() -> dict[str, Run]:
     return {path.stem: json.loads(path.read_text()) for path in sorted(RESULTS.glob("*.json"))}
 
 
+def case_of(run: Run, op: str, label: str) -> Run:
+    (case,) = (each for each in run["cases"] if (each["op"], each["label"]) == (op, label))
+    return case
+
+
 def percent_of_copy(run: Run, case: Run, name: str) -> float | None:
     """A contender's speed, in percent of the copy speed."""
     us = case["contenders"].get(name, {}).get("us")

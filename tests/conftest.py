@@ -16,6 +16,12 @@ from jaxkern import _compat
 from jaxkern._core import callbacks, stored
 from tests import selection, support
 
+NEWER_CARDS_ONLY = (
+    "the fused matmul needs compute capability 9.0",
+    "the attention kernels need compute capability 9.0",
+    "fp8 needs compute capability 8.9",
+)
+
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.default_backend() == "cpu":  # The tests' programs run once on tiny arrays: optimising them does not pay.
     jax.config.update("jax_disable_most_optimizations", True)
@@ -85,9 +91,8 @@ def device(request, monkeypatch):
 
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
-    """A test has nothing to test if it insists on a fused matmul or an interpreter that this card or JAX lacks."""
-    lacking = [_compat.interpreter_obstacle()]
-    lacking += ["the fused matmul needs compute capability 9.0"] if item.get_closest_marker("gpu") else []
+    """A test has nothing to test if it insists on a kernel or an interpreter that this card or JAX lacks."""
+    lacking = [_compat.interpreter_obstacle(), *(NEWER_CARDS_ONLY if item.get_closest_marker("gpu") else ())]
     try:
         return (yield)
     except (ValueError, AssertionError) as error:  # `pytest.raises` quotes an error that it did not expect.

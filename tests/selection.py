@@ -1,4 +1,4 @@
-"""Which CPU tests a run takes. XLA compiles a few programs for each case, so all cases take half an hour."""
+"""Which CPU tests a run takes. XLA compiles a few programs for each case, so all cases take about an hour."""
 
 import collections
 import random
@@ -7,9 +7,12 @@ import pytest
 
 # Between them they have sums over rows, an in-place launch, several launches, and a tree of operands.
 REPRESENTATIVE_OPS = ("add_rms_norm", "reuse_input", "linear_cross_entropy", "adamw")
+# The quick run has a case of each test in these, and of one in so many of the others.
+ALWAYS, QUICK_ONE_IN = ("tests/contract/", "tests/released/", "tests/test_docs.py", "tests/test_imports.py"), 4
 
 
 def add_options(parser):
+    parser.addoption("--each-test", action="store_true", help="run one case of each test that is not marked slow")
     parser.addoption("--matrix", action="store_true", help="run every case: each op under each transformation and mesh")
     parser.addoption(
         "--one-in",
@@ -30,7 +33,9 @@ def dropped(config, items):
         others = (item for item in items if not item.nodeid.startswith("tests/contract/"))
         return {item for item in others if random.Random(item.nodeid + options.draw).randrange(options.one_in)}
     for item in items:
-        tests[item.nodeid.partition("[")[0]].append(item)
+        name = item.nodeid.partition("[")[0]
+        if options.each_test or name.startswith(ALWAYS) or not random.Random(f"quick {name}").randrange(QUICK_ONE_IN):
+            tests[name].append(item)
     return set(items).difference(*(_by_default(cases, random.Random(name)) for name, cases in tests.items()))
 
 

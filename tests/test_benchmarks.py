@@ -86,9 +86,11 @@ def test_a_step_that_was_sent_to_another_process_trains_alike():
     np.testing.assert_allclose(got["losses"], want["losses"], rtol=4e-3)
 
 
-def test_a_step_with_another_first_loss_gets_no_time():
+def test_a_step_whose_losses_part_from_stocks_is_marked():
     first_losses = {}
-    results = [step_runner.checked({"losses": [loss]}, first_losses, "model") for loss in (10.0, 10.01, 11.0, np.nan)]
+    results = [
+        step_runner.checked({"losses": [11.0, loss]}, first_losses, "model") for loss in (10.0, 10.01, 11.0, np.nan)
+    ]
     assert ["error" in each for each in results] == [False, False, True, True]
 
 

@@ -1,6 +1,7 @@
 """Runs the code in the README, the docs and the docstrings, and checks the generated tables."""
 
 import doctest
+import functools
 import importlib
 import inspect
 import pathlib
@@ -9,7 +10,11 @@ import re
 import subprocess
 import sys
 
+import flax.linen as nn
+import jax
+import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import jaxkern
 import jaxkern.reference
@@ -19,11 +24,26 @@ ROOT = pathlib.Path(__file__).parents[1]
 PAGES = [page for page in (ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))) if "```python" in page.read_text()]
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_pages(page):
     namespace = {"__name__": __name__}
     for code in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
         exec(compile(code, str(page), "exec"), namespace)
+
+
+@pytest.mark.parametrize("attention", [nn.dot_product_attention, nnx.dot_product_attention], ids=["linen", "nnx"])
+def test_the_attention_fn_with_rope_keeps_dropout(attention):
+    (code,) = re.findall(r"(def with_rope.*?return attend\n)", (ROOT / "docs/rope.md").read_text(), re.DOTALL)
+    exec(code, names := {"functools": functools, "jk": jaxkern, "jnp": jnp})
+    options = {"dropout_rate": 0.5, "attention_fn": names["with_rope"](attention)}
+    x, key = jax.random.normal(jax.random.key(0), (1, 4, 8)), jax.random.key(1)
+    if attention is nn.dot_product_attention:
+        layer = nn.MultiHeadAttention(2, **options)
+        call = functools.partial(layer.apply, layer.init(key, x, deterministic=True), rngs={"dropout": key})
+    else:
+        call = nnx.MultiHeadAttention(2, 8, **options, decode=False, rngs=nnx.Rngs(0))
+    assert abs(call(x, deterministic=False) - call(x, deterministic=True)).max() > 0.1
 
 
 @pytest.mark.slow
@@ -54,6 +74,7 @@ def test_each_reference_has_its_ops_arguments():
         assert list(ours.values())[:-1] == list(reference.values()) and list(ours)[-1] == "backend"
 
 
+@pytest.mark.every_case
 @pytest.mark.parametrize("page", report.PAGES, ids=lambda page: page.name)
 def test_the_tables_show_the_saved_results(page):
     assert report.fill(page.read_text(), saved.load()) == page.read_text()

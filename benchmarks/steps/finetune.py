@@ -1,4 +1,7 @@
-"""The fine-tuning example on real weights, in full and with LoRA: `python -m benchmarks.steps.finetune TEXT`."""
+"""The fine-tuning example on real weights, in full and with LoRA: `python -m benchmarks.steps.finetune TEXT`.
+
+It takes the example's options, such as `--model` and `--batch`.
+"""
 
 import argparse
 import itertools
@@ -9,10 +12,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks import harness, report, saved
-from examples import finetune, llama_nnx, pretrained
+from examples import finetune, llama_nnx
 
-STEPS, UNTIMED = 24, 4
-SIZES = {"4 x 2 x 256": "", "2 x 16 x 1024": "--accumulate 2 --batch 16 --context 1024"}
+STEPS, UNTIMED = 12, 2
 KINDS = {"in full": "", "LoRA": "--lora 16 --learning-rate 5e-4"}
 WAYS = {"stock": "--stock", "accelerate": ""}
 
@@ -38,19 +40,16 @@ def prepare(arguments: list[str]) -> harness.Measure:
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m benchmarks.steps.finetune", description=__doc__)
-    parser.add_argument("text", help="a file of text, in UTF-8")
-    parser.add_argument("--model", default=pretrained.DEFAULT, help="a name on the Hugging Face hub, or a folder")
     parser.add_argument("--json", type=pathlib.Path, default=saved.RESULTS / "finetune.json")
-    args = parser.parse_args()
+    args, given = parser.parse_known_args()
+    finetune.parse_arguments(given)  # Refuses bad ones here, once.
     harness.require_gpu()
-    run: saved.Run = harness.machine(()) | {"models": {}}
-    for size in SIZES:  # All eight at once would not fit in the GPU's memory.
-        keys = list(itertools.product(KINDS, WAYS))
-        flags = (f"{SIZES[size]} {KINDS[kind]} {WAYS[way]}".split() for kind, way in keys)
-        results = harness.in_turns(prepare, [([args.text, "--model", args.model, *each],) for each in flags])
-        for (kind, way), result in zip(keys, results, strict=True):
-            run["models"].setdefault(f"{kind}, {size}", {})[way] = result
-            saved.save(args.json, run)
+    run: saved.Run = harness.machine(()) | {"models": {kind: {} for kind in KINDS}}
+    keys = list(itertools.product(KINDS, WAYS))
+    tasks = [([*given, *KINDS[kind].split(), *WAYS[way].split()],) for kind, way in keys]
+    for (kind, way), result in zip(keys, harness.in_turns(prepare, tasks), strict=True):
+        run["models"][kind][way] = result
+        saved.save(args.json, run)
     print(report.finetune_table(run))
 
 

@@ -13,12 +13,13 @@ from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 from benchmarks import harness
 from benchmarks.steps import jobs
 from benchmarks.steps.timing import Compiled
 
-_LOSS_TOLERANCE = 1e-2  # Of the first loss against stock's, relative to 1 + its size.
+_LOSS_TOLERANCE = 1e-2
 
 
 class Task(NamedTuple):
@@ -55,7 +56,7 @@ def results(tasks: Sequence[Task], processes: int, profile: bool) -> Iterator[tu
             (task, compiled(task) if isinstance(program, str) and "RESOURCE_EXHAUSTED" in program else program)
             for task, program in zip(tasks, programs, strict=True)
         )
-    first_losses: dict[str, float] = {}
+    first_losses: dict[str, list[float]] = {}
     while waiting:
         with _process(XLA_PYTHON_CLIENT_PREALLOCATE="true", XLA_PYTHON_CLIENT_MEM_FRACTION="0.9") as process:
             while waiting:
@@ -66,12 +67,11 @@ def results(tasks: Sequence[Task], processes: int, profile: bool) -> Iterator[tu
                     break  # After a CUDA error, a process can run nothing more.
 
 
-def checked(result: dict[str, Any], first_losses: dict[str, float], name: str) -> dict[str, Any]:
-    """A step whose first loss is not that of its model's first way gets no time."""
-    got = result["losses"][0]
-    want = first_losses.setdefault(name, got)
-    is_close = abs(got - want) <= _LOSS_TOLERANCE * (1 + abs(want))
-    return result if is_close else {"error": f"wrong result: the first loss is {got}, and stock's {want}"}
+def checked(result: dict[str, Any], first_losses: dict[str, list[float]], name: str) -> dict[str, Any]:
+    """Marks a step whose first losses are not those of its model's first way."""
+    got, want = result["losses"], first_losses.setdefault(name, result["losses"])
+    is_close = np.allclose(got, want, rtol=_LOSS_TOLERANCE, atol=_LOSS_TOLERANCE)
+    return result if is_close else result | {"error": f"wrong result: the losses are {got}, and stock's {want}"}
 
 
 def _process(**environment: str) -> ProcessPoolExecutor:

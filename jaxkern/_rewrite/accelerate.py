@@ -28,7 +28,7 @@ _OTHER_OPS = ("log_softmax", "col_sum", "dequantize_awq")  # `explain` lists cal
 def accelerate[**P, R](
     fun: Callable[P, R], *, precision: Precision | None = None, skip: str | Iterable[str] = ()
 ) -> Callable[P, R]:
-    """`fun`, with jaxkern's kernels in the place of the norms, RoPE, MLPs and loss that it computes in plain jnp.
+    """`fun`, with jaxkern's kernels for the attention, norms, RoPE, MLPs and loss that it computes in plain jnp.
 
     Apply it to the loss, before `jax.grad`, and call the result under `jax.jit`. It has the same arguments and
     results, up to rounding. `explain` shows what it replaced, and why it left the rest.

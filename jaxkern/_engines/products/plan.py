@@ -1,4 +1,15 @@
-"""The launch shape of a matmul, and where a fused matmul is of use."""
+"""The launch shape of a matmul, and where a fused matmul is of use.
+
+What long queues of calls on an H100 show:
+
+- Under an activation, two warpgroups on one tile lose at every width up to 2048: nothing overlaps their epilogue.
+- Clusters that share x do not pay in a matmul that only stores.
+- Copying x and the matrix beside an adapter's operands for cuBLAS loses to adding its result afterwards.
+- At a width of 4096, a fused gated MLP gains 2% of a step with adapters and loses 1.5% without. Both must take the same
+  way, to give equal log-probabilities.
+- At the power limit, saved kernel time need not show in a step. Adding the residual in this epilogue and not in the
+  norm, one kernel for the loss and its gradient, and a bfloat16 copy of the weights from Adam each gain next to none.
+"""
 
 import dataclasses
 

@@ -1,4 +1,19 @@
-"""Launch shapes of the row kernels. Each op's `plans.py` builds its own with these methods."""
+"""Launch shapes of the row kernels. Each op's `plans.py` builds its own with these methods.
+
+What sweeps on an H100 show:
+
+- A persistent kernel is fastest with about 40 KB of loads in flight on each multiprocessor, and reaches 90 to 96% of
+  copy speed. One block for each tile reaches 97 to 100%.
+- Two warpgroups always fit on a multiprocessor. A persistent launch that counts on more can run in two waves.
+- A persistent cluster waits on its exchanges rather than on memory. So LayerNorm makes one exchange for a tile where
+  it can, and a tile has two rows where they fit.
+- A block works on one example. If the examples do not divide the card evenly, a persistent grid takes up to four waves.
+- Storing less than 32 adjacent bytes of each row halves the speed.
+- XLA adds up a norm's partial sums in about 3 microseconds. The `col_sum` kernel would need two launches.
+
+An H200 wants about 48 KB in flight, and both 32 and 64 cost it speed. A prefetch to L2 helps it from about 6 MB ahead,
+and hurts from 10 MB on. Marking the ring's loads `evict_first`, which helps an H100, costs it up to 9% of copy speed.
+"""
 
 import dataclasses
 import math

@@ -110,7 +110,11 @@ class Quantize(_Elementwise):
 
 @dataclasses.dataclass(frozen=True)
 class Matmul(Kernel):
-    """`scale * a @ b`, summed over so many last axes of a. They are b's last ones too, unless `b_sums_first`."""
+    """`scale * a @ b`, summed over so many last axes of a. They are b's last ones too, unless `b_sums_first`.
+
+    XLA hands an fp8 `dot_general` that names its algorithm, and the scalar factor after it, to cuBLASLt. With scaled
+    operands it would take Triton in bfloat16. XLA does not promise this, and `.ci/ptxas` fails if it changes.
+    """
 
     summed: int
     dtype: np.dtype

@@ -1,4 +1,8 @@
-"""Runs an elementwise formula on a matrix's tiles, and stores its results in both layouts or finds their maxima."""
+"""Runs an elementwise formula on a matrix's tiles, and stores its results in both layouts or finds their maxima.
+
+cuBLASLt needs the summed axis last, hence both layouts. A thread transposes its block in its registers, which takes no
+shared memory and runs on any card with fp8.
+"""
 
 import dataclasses
 import functools

@@ -1,6 +1,9 @@
 """Launch shapes for the norms, fitted on an H100 and an H200 by `python -m benchmarks.ops.sweep`.
 
 Those for cards with smaller clusters are chosen only to fit the registers. They have not been timed.
+
+The widest rows that are read once, with clusters of 16 blocks: 262,144 forward, or half that with a gate; and backward
+196,608 for RMSNorm, 131,072 for LayerNorm and 65,536 with a gate. They shrink in proportion to the largest cluster.
 """
 
 import dataclasses

@@ -1,4 +1,9 @@
-"""What has been done to the scores of attention so far, in the terms in which the kernel can do it."""
+"""What has been done to the scores of attention so far, in the terms in which the kernel can do it.
+
+Hidden scores keep the program's meaning. Under `where`, a fill below `HIDES` is skipped, and a higher one, or one with
+a cap after it, counts as a score. An added fill is skipped if it is below `HIDES` or rounds every score away, and is
+otherwise a bias. A row that sees nothing averages all values under `where`, and gives what the sum does if it is added.
+"""
 
 import dataclasses
 import enum

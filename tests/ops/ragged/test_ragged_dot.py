@@ -120,7 +120,7 @@ PLANS = [
 
 @pytest.mark.parametrize("plan", PLANS, ids=str)
 @pytest.mark.slow
-def test_other_plans(kernel, plan):
+def test_other_plans(kernel, fused_product, plan):
     (x, matrices), groups = arguments(400, 136, 264, 4), Groups.of(jnp.array([70, 0, 270, 9]), 400)
     matmul, operands = (
         kernels.Matmul(Options(), plan=plan),
