@@ -7,8 +7,8 @@ import pytest
 
 # Between them they have sums over rows, an in-place launch, several launches, and a tree of operands.
 REPRESENTATIVE_OPS = ("add_rms_norm", "reuse_input", "linear_cross_entropy", "adamw")
-# The quick run has a case of each test in these, and of one in so many of the others.
-ALWAYS, QUICK_ONE_IN = ("tests/contract/", "tests/released/", "tests/test_docs.py", "tests/test_imports.py"), 4
+# The quick run has a case of each test in these, and of one in so many of the others, off the slow interpreter.
+ALWAYS, QUICK_ONE_IN = ("tests/contract/", "tests/released/", "tests/test_docs.py", "tests/test_imports.py"), 5
 
 
 def add_options(parser):
@@ -34,7 +34,8 @@ def dropped(config, items):
         return {item for item in others if random.Random(item.nodeid + options.draw).randrange(options.one_in)}
     for item in items:
         name = item.nodeid.partition("[")[0]
-        if options.each_test or name.startswith(ALWAYS) or not random.Random(f"quick {name}").randrange(QUICK_ONE_IN):
+        is_drawn = not random.Random(f"quick {name}").randrange(QUICK_ONE_IN)
+        if options.each_test or name.startswith(ALWAYS) or (is_drawn and "interpret" not in _parameters(item).values()):
             tests[name].append(item)
     return set(items).difference(*(_by_default(cases, random.Random(name)) for name, cases in tests.items()))
 
