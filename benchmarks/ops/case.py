@@ -5,7 +5,6 @@ import dataclasses
 import functools
 import importlib.util
 import re
-import time
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -77,15 +76,13 @@ def installed(module: str) -> bool:
 
 
 def compile_once(f: Any, facts: dict[str, float]) -> Callable[..., Any]:
-    """Compiles the jitted `f` at its first call, and notes in `facts` what that took and gave."""
+    """Compiles the jitted `f` at its first call, and notes in `facts` its temporaries and copies."""
     compiled = None
 
     def call(*args: Any) -> Any:
         nonlocal compiled
         if compiled is None:
-            start = time.perf_counter()
             compiled = f.lower(*args).compile()
-            facts["compile_s"] = time.perf_counter() - start
             facts["temporary_bytes"] = compiled.memory_analysis().temp_size_in_bytes
             # The timer sees kernels only, so any plain copy of an array has to be counted here.
             facts["copies"] = len(re.findall(r"\[\d[^=\n]* copy\(", compiled.as_text()))
