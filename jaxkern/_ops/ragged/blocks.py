@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxkern._core import precision
 from jaxkern._core.dot import Term
 from jaxkern._ops.ragged import plans
 from jaxkern._ops.ragged.reference import Options
@@ -82,15 +83,15 @@ class Placement:
         return y.at[blocks.rows(rows).ravel()].set(multiplied(blocks, lambda matrix: matrix[owners]), **_UNIQUE)
 
     def matrix_cotangent(self, options: Options, x: jax.Array, dy: jax.Array) -> jax.Array:
-        total = options.batched_cotangent(self.first.of(x), self.first.of(dy))
         if not self.layout.spare:
-            return total
-        owners, blocks = self.further
-        parts = options.batched_cotangent(blocks.of(x), blocks.of(dy))
+            return options.batched_cotangent(self.first.of(x), self.first.of(dy))
+        (owners, blocks), dtype = self.further, options.dtype or x.dtype
+        wide = precision.working(dtype)  # A group's blocks are added up before they are rounded.
+        total, parts = (options.batched_cotangent(each.of(x), each.of(dy), wide) for each in (self.first, blocks))
         # Each group's sum is added once, for atomics would add its parts in an order that does not repeat.
         is_second = (blocks.starts == self.offsets[owners] + blocks.length) & (blocks.starts < blocks.ends)
         groups = jnp.where(is_second, owners, len(total) + jnp.arange(len(owners), dtype=jnp.int32))
-        return total.at[groups].add(_sums(parts, owners) if self.layout.has_sums else parts, **_UNIQUE)
+        return total.at[groups].add(_sums(parts, owners) if self.layout.has_sums else parts, **_UNIQUE).astype(dtype)
 
 
 def switch(offsets: jax.Array, rows: int, work: Callable[[Placement], jax.Array]) -> jax.Array:

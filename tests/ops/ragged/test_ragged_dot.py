@@ -170,6 +170,18 @@ def test_any_sizes_in_blocks(platform, name, dtype):
     assert_matches_oracle(op, oracle, x, matrices, tolerance=support.TOLERANCES[jnp.dtype(dtype).name])
 
 
+@pytest.mark.parametrize("sizes", [[70, 70, 60, 60], [100, 50, 55, 55], [240, 10, 0, 10]], ids=str)
+@on_both
+def test_a_matrixs_gradient_is_rounded_once_in_blocks(platform, sizes):
+    x, matrices = arguments(260, 32, 64, 4, BF16)
+    dy, starts = normal(2, (260, 64), BF16), np.cumsum(sizes)[:-1]
+    _, (_, got) = jax.jit(support.with_gradients(functools.partial(in_blocks, sizes=jnp.array(sizes))))(
+        (x, matrices), dy
+    )
+    want = np.stack([a.T @ b for a, b in zip(*(np.split(np.float64(each), starts) for each in (x, dy)), strict=True)])
+    assert_close(got, want, 1.05 * support.relative_error(want.astype(BF16), want))
+
+
 @on_both
 def test_a_nan_stays_in_its_group_in_blocks(platform):
     assert_nan_stays_in_its_group(in_blocks)
