@@ -25,6 +25,8 @@ NEWER_CARDS_ONLY = (
 jax.config.update("jax_num_cpu_devices", 4)
 if jax.default_backend() == "cpu":  # The tests' programs run once on tiny arrays: optimising them does not pay.
     jax.config.update("jax_disable_most_optimizations", True)
+# Read before any test names a card of its own. On a Hopper, one that then takes a fallback must fail, and not skip.
+CARD_LACKS = () if support.has_fused_product() else NEWER_CARDS_ONLY
 
 
 def pytest_addoption(parser):
@@ -92,7 +94,7 @@ def device(request, monkeypatch):
 @pytest.hookimpl(wrapper=True)
 def pytest_runtest_call(item):
     """A test has nothing to test if it insists on a kernel or an interpreter that this card or JAX lacks."""
-    lacking = [_compat.interpreter_obstacle(), *(NEWER_CARDS_ONLY if item.get_closest_marker("gpu") else ())]
+    lacking = [_compat.interpreter_obstacle(), *(CARD_LACKS if item.get_closest_marker("gpu") else ())]
     try:
         return (yield)
     except (ValueError, AssertionError) as error:  # `pytest.raises` quotes an error that it did not expect.

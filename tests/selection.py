@@ -1,4 +1,4 @@
-"""Which CPU tests a run takes. XLA compiles a few programs for each case, so all cases take about an hour."""
+"""Which CPU tests a run takes. XLA compiles a few programs for each case, so a default run cannot take all."""
 
 import collections
 import random
